@@ -1,0 +1,1 @@
+"""The tabular MDP, and one file for each task."""

@@ -1,0 +1,151 @@
+"""A finite MDP as successor lists, with exact planning and policy evaluation."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_transfer import ops
+from jaxrl_transfer.core import Env, Spec
+from jaxrl_transfer.ops.edges import Dynamics, ListEdges, at_stage
+from jaxrl_transfer.ops.planning import Plan
+from jaxrl_transfer.pytree import static
+
+
+class TabularMDP(Env):
+    """Each pair has K edges, [T, S, A, K], where T is 1 unless the task differs by stage.
+
+    Successors may repeat, and an edge of probability 0 pads. Build one with `create`.
+
+    Attributes:
+        start: [S] distribution of the first state.
+        reward_noise: Deviation of Gaussian noise on every reward, or None.
+    """
+
+    horizon: int = static()
+    successor: Array
+    probability: Array
+    reward: Array
+    terminated: Array
+    start: Array
+    reward_noise: Array | None = None
+    reward_bounds: Array | None = None
+    features: Array | None = None
+
+    @classmethod
+    def create(
+        cls,
+        horizon: int,
+        successor: ArrayLike,
+        probability: ArrayLike,
+        reward: ArrayLike,
+        start: ArrayLike,
+        terminated: ArrayLike = False,
+        **optional: Any,
+    ) -> Self:
+        """From edge arrays that broadcast to [S, A, K] or [H, S, A, K]."""
+        edges = jnp.broadcast_arrays(
+            jnp.asarray(successor, jnp.int32),
+            jnp.asarray(probability, float),
+            jnp.asarray(reward, float),
+            jnp.asarray(terminated, bool),
+        )
+        staged = [array.reshape(-1, *array.shape[-3:]) for array in edges]
+        given = {name: jnp.asarray(x, float) for name, x in optional.items() if x is not None}
+        return cls(horizon, *staged, start=jnp.asarray(start, float), **given)  # type: ignore[misc]
+
+    @classmethod
+    def from_dense(
+        cls,
+        horizon: int,
+        transitions: np.ndarray,
+        rewards: np.ndarray,
+        start: np.ndarray,
+        width: int | None = None,
+        **optional: Any,
+    ) -> Self:
+        """From NumPy `transitions` [S, A, S] and `rewards` [S, A]; either may lead with H.
+
+        `width` is K, which sources must share to be stacked. It defaults to the least that fits.
+        """
+        width = width or int((transitions > 0).sum(-1).max())
+        successor = np.argsort(transitions <= 0, axis=-1, kind="stable")[..., :width]
+        probability = np.take_along_axis(transitions, successor, -1)
+        return cls.create(horizon, successor, probability, rewards[..., None], start, **optional)
+
+    @property
+    def spec(self) -> Spec:
+        stages, states, actions, _ = self.successor.shape[-4:]
+        return Spec(
+            self.horizon,
+            actions,
+            states,
+            by_stage=stages > 1,
+            features=self.features,
+            reward_bounds=self.reward_bounds,
+        )
+
+    def reset(self, key: Array) -> tuple[Array, Array]:
+        state = _draw(key, self.start)
+        return state, state
+
+    def step(
+        self, key: Array, state: Array, action: Array, h: Array
+    ) -> tuple[Array, Array, Array, Array]:
+        noise: ArrayLike = 0.0
+        if self.reward_noise is not None:
+            key, noise_key = jax.random.split(key)
+            noise = self.reward_noise * jax.random.normal(noise_key)
+        pair = h if len(self.successor) > 1 else 0, state, action
+        edge = *pair, _draw(key, self.probability[pair])
+        successor = self.successor[edge]
+        return successor, successor, self.reward[edge] + noise, self.terminated[edge]
+
+    def log_density(self, obs: Array, action: Array, next_obs: Array, h: Array) -> Array:
+        leads_there = at_stage(self.successor, h)[obs, action] == next_obs
+        return jnp.log((at_stage(self.probability, h)[obs, action] * leads_there).sum())
+
+    @property
+    def dynamics(self) -> Dynamics:
+        ended = self.probability * self.terminated
+        edges = ListEdges(self.spec.table_shape, self.successor)
+        return Dynamics(edges, self.probability - ended, ended.sum(-1))
+
+    @property
+    def mean_reward(self) -> Array:
+        """[T, S, A]"""
+        return (self.probability * self.reward).sum(-1)
+
+    def plan(self) -> Plan:
+        """Q*, V* and an optimal policy."""
+        return ops.backward_induction(self.dynamics, self.mean_reward, self.horizon)
+
+    def optimal_value(self) -> Array:
+        return (self.start * self.plan().values[0]).sum()
+
+    def value(self, policy: Array) -> Array:
+        """The exact expected return of a deterministic `policy` [H, S]."""
+        chosen = policy[:, :, None] == jnp.arange(self.spec.num_actions)
+        states = jnp.arange(len(self.start))
+        dynamics, rewards = self.dynamics, self.mean_reward
+
+        # Only the policy's own edges are read, which saves a factor of A over a full backup.
+        def backup(values: Array, h: Array) -> tuple[Array, None]:
+            pair = h if len(rewards) > 1 else 0, states, policy[h]
+            future = dynamics.probability[pair] * values[self.successor[pair]]
+            return rewards[pair] + future.sum(-1), None
+
+        values, _ = jax.lax.scan(
+            backup, jnp.zeros_like(self.start), jnp.arange(self.horizon), reverse=True
+        )
+        return jnp.where(chosen.any(-1).all(), (self.start * values).sum(), jnp.nan)
+
+
+def _draw(key: Array, probability: Array) -> Array:
+    """An index by inverting the distribution. One of probability 0 is never drawn."""
+    cumulative = jnp.cumsum(probability)
+    threshold = jax.random.uniform(key, dtype=cumulative.dtype) * cumulative[-1]
+    return (cumulative[:-1] <= threshold).sum(dtype=jnp.int32)

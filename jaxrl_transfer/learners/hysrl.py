@@ -1,0 +1,144 @@
+"""HySRL (Qu et al., 2024, Algorithm 1): find the shifted pairs, then explore only those."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_transfer import ops
+from jaxrl_transfer.core import Spec, Transitions
+from jaxrl_transfer.learners.bpi_ucbvi import BoundedState, BpiUcbvi
+from jaxrl_transfer.learners.reward_free import RewardFree
+from jaxrl_transfer.ops.lanes import when
+from jaxrl_transfer.pytree import setting
+
+MOST_FROZEN_BONUS = 0.25
+"""By default a source is thin where its bonus, which never shrinks, is above this share of the
+reward range."""
+
+
+class HySRLState(BoundedState):
+    """Attributes:
+    identifying: Whether Algorithm 2 is still running.
+    identification_episodes: How many episodes it has used.
+    matches: [M, T, S, A] where each source passed the shift test.
+    flagged: [T, S, A] pairs that were tested and match no source: the estimated B.
+    explored: [T, S, A] pairs that Algorithm 3 learns from the target: B and C together.
+    """
+
+    identifying: Array
+    identification_episodes: Array
+    matches: Array
+    flagged: Array
+    explored: Array
+
+
+class HySRL(BpiUcbvi):
+    """Hybrid separable-transfer RL. Must be told the least shift and the reachability."""
+
+    separation: float = setting(0.45, doc="Least shift at a shifted pair, beta.", above=0, most=1)
+    reachability: float = setting(0.25, doc="Reachability of the target, sigma.", above=0, most=1)
+    identification_scale: float = setting(
+        1e-6, doc="Multiplies W's count term. The theorem needs 1.", above=0
+    )
+    least_source_count: int | None = setting(
+        None, doc="Explore pairs with fewer matching source samples. Unset: by the bonus.", least=1
+    )
+
+    def init(self, key: Array, spec: Spec, sources: Transitions) -> HySRLState:
+        model = ops.EmpiricalModel.create(spec, sources)
+        pairs = spec.table_shape
+        state = HySRLState.create(
+            key,
+            spec,
+            model,
+            identifying=None,
+            identification_episodes=jnp.int32(0),
+            matches=jnp.zeros((len(sources.weight), *pairs), bool),
+            flagged=jnp.zeros(pairs, bool),
+            explored=jnp.ones(pairs, bool),
+        )
+        least, greatest = state.reward_bounds
+        epsilon = self.epsilon / (greatest - least)
+        gate = ops.abandons_source(
+            self.separation, self.reachability, epsilon, pairs[1], spec.horizon
+        )
+        return state.replace(identifying=~gate & (len(sources.weight) > 0))
+
+    def update(self, key: Array, state: HySRLState, episode: Transitions) -> HySRLState:
+        state = state.observe(episode)
+        identifier = RewardFree(
+            self.separation, self.reachability, self.delta, self.identification_scale
+        )
+        policy, identified = when(
+            state.identifying,
+            lambda: identifier.explore(key, state),
+            (state.policy, jnp.bool_(False)),
+        )
+        matches, flagged, explored = when(
+            identified,
+            lambda: self._test_sources(state),
+            (state.matches, state.flagged, state.explored),
+        )
+        state = state.replace(
+            identifying=state.identifying & ~identified,
+            identification_episodes=state.identification_episodes
+            + state.identifying * episode.weight[0],
+            matches=matches,
+            flagged=flagged,
+            explored=explored,
+        )
+        policy, start_gap = when(
+            ~state.identifying,
+            lambda: self.plan(key, state, *self.hybrid_model(state)),
+            (policy, state.start_gap),
+        )
+        updated = self.adopt(state, policy, start_gap)
+        return updated.replace(stopped=updated.stopped & ~state.identifying)
+
+    def _test_sources(self, state: HySRLState) -> tuple[Array, Array, Array]:
+        """Eq. (2) for each source, then the set C of pairs whose matching data is too thin."""
+        model, target = state.model, state.model.estimate()
+        shifted = jax.vmap(lambda m: ops.shift_test(model.estimate(m), target, self.separation))(
+            1 + jnp.arange(len(state.matches))
+        )
+        tested = (model.visits[1:] > 0) & (model.visits[0] > 0)
+        matches = tested & ~shifted
+        counts = (matches * model.visits[1:]).sum(0)
+        if self.least_source_count is None:
+            horizon = state.spec.horizon
+            rate, _ = ops.confidence_rates(counts, horizon, self.delta)
+            thin = self.bonus_scale * 14 * horizon**2 * rate > MOST_FROZEN_BONUS
+            thin |= counts < len(state.starts) / self.separation**2
+        else:
+            thin = counts < self.least_source_count
+        return matches, tested.any(0) & ~matches.any(0), thin
+
+    def hybrid_model(self, state: HySRLState) -> tuple[ops.Dynamics, Array]:
+        """Algorithm 3's estimates and counts: the target's where explored, else the sources'."""
+        model = state.model
+        used = jnp.concatenate([state.explored[None], state.matches & ~state.explored])
+        moves = (jax.vmap(model.edges.spread)(used) * model.moves).sum(0)
+        dynamics = model.dynamics(moves, (used * model.endings).sum(0))
+        return dynamics, (used * model.visits).sum(0)
+
+    def add_sources(self, state: HySRLState, sources: Transitions) -> HySRLState:
+        return state.replace(model=state.model.add_sources(sources))
+
+    def changed(self, state: HySRLState) -> Array:
+        return state.flagged.any(0).astype(float)
+
+    def certified(self, state: HySRLState) -> Array:
+        # A trusted source's estimate must be within beta / 4, by Pinsker's inequality.
+        rate, _ = ops.confidence_rates(state.model.visits[1:], state.spec.horizon, self.delta)
+        trusted = state.matches & ~state.explored
+        precise = (jnp.sqrt(rate / 2) <= self.separation / 4) & (self.identification_scale >= 1)
+        return super().certified(state) & (precise | ~trusted).all()
+
+    def diagnostics(self, key: Array, state: HySRLState) -> dict[str, Array]:
+        return {
+            "phase": jnp.where(state.identifying, 1, 2),
+            "identification_episodes": state.identification_episodes,
+            "flagged": state.flagged.sum(),
+            "explored": state.explored.sum(),
+            **super().diagnostics(key, state),
+        }

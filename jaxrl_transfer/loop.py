@@ -1,0 +1,295 @@
+"""One learner on one task, from a seed to its scores. Everything here can be traced."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_transfer.core import Env, Learner, Policy, Source, Task, Transitions
+from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.ops.lanes import any_lane
+from jaxrl_transfer.pytree import PyTree
+
+EVALUATION_EPISODES = 100
+"""Rollouts behind `value` on a task with no model."""
+
+
+class Stream(enum.IntEnum):
+    """Separate randomness, so that all learners at one seed meet the same task and data."""
+
+    TASK = 0
+    SOURCE = 1
+    ENVIRONMENT = 2
+    LEARNER = 3
+    EVALUATION = 4
+
+
+def stream_key(seed: ArrayLike, stream: Stream, episode: ArrayLike = 0) -> Array:
+    """Episodes count from 1, and 0 is for set-up. Neither checkpoints nor resuming move a key."""
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), int(stream)), episode)
+
+
+def rollout(key: Array, env: Env, act: Callable[[Array, Array], Array]) -> Transitions:
+    """One episode [H] with actions `act(obs, h)`. Rows after a termination have weight 0."""
+    horizon = env.spec.horizon
+    keys = jax.random.split(key, horizon + 1)
+
+    def step(carry: tuple[Any, ...], inputs: tuple[Array, Array]) -> tuple[Any, Transitions]:
+        (state, obs, alive), (key, h) = carry, inputs
+        action = jnp.asarray(act(obs, h), jnp.int32)
+        state, next_obs, reward, terminated = env.step(key, state, action, h)
+        # Indexing never raises under jit, so an action that does not exist fails the run instead.
+        reward = jnp.where((action >= 0) & (action < env.spec.num_actions), reward, jnp.nan)
+        reward = jnp.where(alive, reward, 0).astype(float)
+        terminated = jnp.asarray(terminated, bool)
+        weight = alive.astype(jnp.int32)
+        row = Transitions(obs, action, reward, next_obs, terminated, h, weight, jnp.zeros(()))
+        return (state, next_obs, alive & ~terminated), row
+
+    first = *env.reset(keys[0]), jnp.bool_(True)
+    return jax.lax.scan(step, first, (keys[1:], jnp.arange(horizon, dtype=jnp.int32)))[1]
+
+
+class Total(PyTree):
+    """A compensated sum: plain float32 is off by 1% after a million additions."""
+
+    rounded: Array
+    error: Array
+
+    def add(self, term: Array) -> "Total":
+        corrected = term + self.error
+        rounded = self.rounded + corrected
+        return Total(rounded, corrected - (rounded - self.rounded))
+
+
+class Progress(PyTree):
+    """All that a run carries between episodes, apart from the episode number."""
+
+    state: Any
+    played: Array
+    samples: Array
+    reward: Total
+    regret: Total
+
+
+class Run(PyTree):
+    """A learner, a loaded task and source, and the seed that they share."""
+
+    learner: Learner
+    task: Task
+    source: Source | None
+    seed: ArrayLike
+
+    def key(self, stream: Stream, episode: ArrayLike = 0) -> Array:
+        return stream_key(self.seed, stream, episode)
+
+    def environments(self) -> tuple[Env, Env | None]:
+        return jax.tree.map(jnp.asarray, self.task.build(self.key(Stream.TASK)))
+
+    def source_data(self, episode: Array | None = None) -> Transitions | None:
+        """The source rows that the run starts with, or those that arrive with `episode`."""
+        target, sources = self.environments()
+        if self.source is None:
+            return Transitions.empty(target.spec, (0, 0)) if episode is None else None
+        if episode is None:
+            rows: Transitions | None = self.source.collect(self.key(Stream.SOURCE), sources)
+        else:
+            rows = self.source.collect_more(self.key(Stream.SOURCE, episode), sources, episode)
+        if rows is None or not self.learner.uses_known_ratio:
+            return rows
+        return rows.replace(ratio=_known_ratio(target, sources, rows))
+
+    def slots_an_episode(self) -> int:
+        """The most storage that one episode can take, with the source rows that come with it."""
+        more, spec = jax.eval_shape(
+            lambda run: (run.source_data(jnp.int32(1)), run.environments()[0].spec), self
+        )
+        return spec.horizon + (0 if more is None else more.weight.size)
+
+    def start(self, capacity: int) -> Progress:
+        """The run before its first episode, with this many slots of growing storage."""
+        spec = self.environments()[0].spec.replace(capacity=capacity)
+        sources = self.source_data()
+        assert sources is not None
+        state = self.learner.init(self.key(Stream.LEARNER), spec, sources)
+        zero = Total(jnp.zeros(()), jnp.zeros(()))
+        return Progress(state, jnp.int32(0), jnp.int32(0), zero, zero)
+
+    def advance(
+        self, progress: Progress, episode: Array, until: Array, checkpoints: Array, capacity: int
+    ) -> tuple[Progress, Array, dict[str, Array]]:
+        """Go on from `episode` to `until`, or until storage is nearly full.
+
+        Returns the new progress, the episode reached, and scores [C] for the rising `checkpoints`
+        [C]; those past the episode reached are zero. Under `vmap`, leave the three counters
+        unbatched: the loops then stay plain loops.
+        """
+        target, _ = self.environments()
+        margin = self.slots_an_episode()
+        plan = target.plan() if isinstance(target, TabularMDP) else None
+        shortfall = None if plan is None else plan.values[..., None] - plan.q
+
+        def has_room(progress: Progress) -> Array:
+            used = self.learner.slots_used(progress.state)
+            return jnp.bool_(True) if used is None else ~any_lane(used + margin > capacity)
+
+        def learning(progress: Progress) -> Array:
+            return any_lane(~self.learner.stopped(progress.state))
+
+        def to_checkpoint(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            progress, episode, index, scores = carry
+            stop = jnp.minimum(checkpoints[index], until)
+            progress, episode = jax.lax.while_loop(
+                lambda c: (c[1] < stop) & has_room(c[0]) & learning(c[0]),
+                lambda c: (self._play(c[0], c[1] + 1, target, shortfall), c[1] + 1),
+                (progress, episode),
+            )
+            episode = jnp.where(learning(progress), episode, stop)
+            row = self._score(progress, episode, target, plan)
+            scores = jax.tree.map(lambda column, x: column.at[index].set(x), scores, row)
+            return progress, episode, index + (episode == checkpoints[index]), scores
+
+        def unfinished(carry: tuple[Any, ...]) -> Array:
+            progress, episode, index, _ = carry
+            can_go_on = has_room(progress) | ~learning(progress)
+            return (episode < until) & (index < len(checkpoints)) & can_go_on
+
+        row = jax.eval_shape(self._score, progress, episode, target, plan)
+        scores = jax.tree.map(lambda x: jnp.zeros(len(checkpoints), x.dtype), row)
+        progress, episode, _, scores = jax.lax.while_loop(
+            unfinished, to_checkpoint, (progress, episode, jnp.int32(0), scores)
+        )
+        return progress, episode, scores
+
+    def _play(
+        self, progress: Progress, episode: Array, target: Env, shortfall: Array | None
+    ) -> Progress:
+        learner, state = self.learner, progress.state
+        keys = jax.random.split(self.key(Stream.LEARNER, episode), target.spec.horizon + 1)
+        rows = rollout(
+            self.key(Stream.ENVIRONMENT, episode),
+            target,
+            lambda obs, h: learner.act(keys[h + 1], state, obs, h),
+        )
+        # A lane that has stopped still rolls out beside the others, but its rows count for nothing.
+        playing = ~learner.stopped(state)
+        rows = rows.replace(weight=rows.weight * playing)
+        if (more := self.source_data(episode)) is not None:
+            state = learner.add_sources(state, more.replace(weight=more.weight * playing))
+        regret = 0 if shortfall is None else shortfall[rows.step, rows.obs, rows.action]
+        return Progress(
+            learner.update(keys[0], state, rows),
+            progress.played + playing,
+            progress.samples + rows.weight.sum(dtype=jnp.int32),
+            progress.reward.add((rows.weight * rows.reward).sum()),
+            progress.regret.add((rows.weight * regret).sum().astype(float)),
+        )
+
+    def _score(
+        self, progress: Progress, episode: Array, target: Env, plan: Any
+    ) -> dict[str, Array]:
+        # Keyed by episodes played, so that a stopped learner's rows stay frozen.
+        value_key, diagnostics_key = jax.random.split(self.key(Stream.EVALUATION, progress.played))
+        value = policy_value(value_key, target, self.learner.recommend(progress.state))
+        optimal = regret = jnp.full((), jnp.nan)
+        if isinstance(target, TabularMDP):
+            optimal, regret = (target.start * plan.values[0]).sum(), progress.regret.rounded
+        finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((progress, value))]
+        scores = {
+            "episode": episode,
+            "played": progress.played,
+            "samples": progress.samples,
+            "reward": progress.reward.rounded,
+            "reward_error": progress.reward.error,
+            "value": value,
+            "regret": regret,
+            "gap": jnp.maximum(optimal - value, 0),
+            "optimal_value": optimal,
+            "failed": ~jnp.stack(finite).all(),
+        }
+        diagnostics = self.learner.diagnostics(diagnostics_key, progress.state)
+        if taken := sorted(diagnostics.keys() & {*scores, "return", "seed", "learner"}):
+            raise UserError(f"A diagnostic cannot be named {taken[0]!r}: a score has that name.")
+        return scores | diagnostics
+
+
+def policy_value(key: Array, env: Env, policy: Policy) -> Array:
+    """The expected return: exact on a tabular task, else a Monte Carlo estimate."""
+    if isinstance(env, TabularMDP):
+        steps, states = jnp.arange(env.horizon), jnp.arange(len(env.start))
+        return env.value(jax.vmap(jax.vmap(policy, (0, None)), (None, 0))(states, steps))
+    keys = jax.random.split(key, EVALUATION_EPISODES)
+    return jax.vmap(lambda key: rollout(key, env, policy).reward.sum())(keys).mean()
+
+
+def _known_ratio(target: Env, sources: Env | None, rows: Transitions) -> Array:
+    if sources is None:
+        raise UserError("A known density ratio needs the source tasks, and this task has none.")
+
+    def ratio(source: Env, row: Transitions) -> Array:
+        h = jnp.int32(0) if row.step is None else row.step
+        edge = row.obs, row.action, row.next_obs, h
+        log_ratio = target.log_density(*edge) - source.log_density(*edge)
+        return jnp.where(row.weight > 0, jnp.exp(log_ratio), 1)
+
+    return jax.vmap(jax.vmap(ratio, (None, 0)))(sources, rows)
+
+
+def with_returns(scores: dict[str, Any], xp: Any = jnp) -> dict[str, Any]:
+    """Replace running sums [..., C] by `return`, the mean since the checkpoint before.
+
+    `xp` is the array module: `jax.numpy` when tracing, or NumPy for stored scores.
+    """
+    scores = dict(scores)
+    played, reward, error = (
+        xp.diff(scores.pop(name), prepend=0) for name in ("played", "reward", "reward_error")
+    )
+    return scores | {"return": xp.where(played > 0, (reward + error) / played.clip(1), xp.nan)}
+
+
+def spaced_checkpoints(checkpoints: int | Sequence[int], episodes: int) -> np.ndarray:
+    """Rising episode numbers that end at `episodes`: this many, or these ones."""
+    if isinstance(checkpoints, int):
+        count = min(checkpoints, episodes)
+        return np.arange(1, count + 1) * episodes // count
+    return np.array(sorted({*(at for at in checkpoints if at < episodes), episodes}))
+
+
+def run(
+    learner: Learner,
+    task: Task,
+    source: Source | None = None,
+    *,
+    seed: ArrayLike = 0,
+    episodes: int,
+    checkpoints: int | Sequence[int] = 50,
+) -> tuple[Any, dict[str, Array]]:
+    """Train one learner on one task, giving its last state and a curve [C] for each score.
+
+    `jit` it, and `vmap` it over the seed or over any setting that is not static. Storage is sized
+    for the worst case, so long runs on large tasks are faster through `run_sweep`.
+    """
+    if isinstance(seed, int) and not 0 <= seed < 2**31:
+        raise UserError(f"A seed must be from 0 to {2**31 - 1}, not {seed}.")
+    if episodes < 1 or np.min(checkpoints, initial=1) < 1:
+        raise UserError("episodes and checkpoints must be at least 1.")
+    task = task.load()
+    lane = Run(learner, task, source and source.load(task), seed)
+    rows = jax.eval_shape(Run.source_data, lane).weight.size
+    capacity = rows + episodes * lane.slots_an_episode()
+    stops = jnp.asarray(spaced_checkpoints(checkpoints, episodes), jnp.int32)
+    return _run(lane, stops, capacity)
+
+
+@jax.jit(static_argnames="capacity")
+def _run(lane: Run, stops: Array, capacity: int) -> tuple[Any, dict[str, Array]]:
+    progress, _, scores = lane.advance(
+        lane.start(capacity), jnp.int32(0), stops[-1], stops, capacity
+    )
+    return progress.state, with_returns(scores)

@@ -1,0 +1,33 @@
+"""Branching that still saves work when many runs share one `vmap`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+T = TypeVar("T")
+
+
+@jax.custom_batching.custom_vmap
+def any_lane(flag: Array) -> Array:
+    """Whether `flag` holds in any lane of the enclosing `vmap`s; `flag` itself outside one."""
+    return flag
+
+
+@any_lane.def_vmap
+def _any_lane_rule(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+    return any_lane(flag.any(axis=0)), False
+
+
+def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` where `flag` holds, else `otherwise`.
+
+    Under `vmap`, `lax.cond` always runs both sides. This skips `compute` if no lane needs it.
+    """
+
+    def selected() -> T:
+        return jax.tree.map(lambda new, old: jnp.where(flag, new, old), compute(), otherwise)
+
+    return jax.lax.cond(any_lane(flag), selected, lambda: otherwise)

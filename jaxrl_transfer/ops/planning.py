@@ -1,0 +1,90 @@
+"""Finite-horizon dynamic programming.
+
+`transitions` is an array [S, A, S] or [H, S, A, S], or a `Dynamics`. A table over pairs is [S, A]
+or [H, S, A]. With a `key`, ties are broken by a random order of each state's actions, which favours
+none; without one, the lowest action wins.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_transfer.ops.edges import Dynamics, at_stage
+
+
+class Plan(NamedTuple):
+    q: Array  # [H, S, A]
+    values: Array  # [H, S]
+    policy: Array  # [H, S]
+
+
+def backward_induction(
+    transitions: Array | Dynamics,
+    rewards: Array,
+    horizon: int,
+    discount: ArrayLike = 1.0,
+    key: Array | None = None,
+) -> Plan:
+    """Optimal values and a greedy policy."""
+    dynamics = Dynamics.of(transitions)
+    order = tie_order(key, *dynamics.edges.pairs[1:])
+
+    def backup(values: Array, h: Array, reward: Array) -> tuple[Array, Plan]:
+        q = reward + discount * dynamics.expect(h, values)
+        values, action, _ = greedy(q, order)
+        return values, Plan(q.T, values, action)
+
+    return scan_stages(backup, jnp.zeros(order.shape[1]), dynamics, horizon, rewards)[1]
+
+
+def evaluate_policy(transitions: Array | Dynamics, rewards: Array, policy: Array) -> Array:
+    """[H, S] undiscounted values of a deterministic `policy` [H, S]."""
+    dynamics = Dynamics.of(transitions)
+    horizon, states = policy.shape
+
+    def backup(values: Array, h: Array, reward: Array) -> tuple[Array, Array]:
+        values = (reward + dynamics.expect(h, values))[policy[h], jnp.arange(states)]
+        return values, values
+
+    return scan_stages(backup, jnp.zeros(states), dynamics, horizon, rewards)[1]
+
+
+def scan_stages(
+    backup: Callable[..., tuple[Any, Any]],
+    last: Any,
+    dynamics: Dynamics,
+    horizon: int,
+    *tables: Array,
+) -> tuple[Any, Any]:
+    """Scan `backup(carry, h, *tables)` from the last step to the first, giving it tables [A, S]."""
+    pairs = dynamics.edges.pairs[1:]
+    chex.assert_shape(tables, (..., *pairs))
+    staged = [jnp.reshape(table, (-1, *pairs)).mT for table in tables]
+    chex.assert_shape([*staged, dynamics.ended], ({1, horizon}, ...))
+
+    def step(carry: Any, h: Array) -> tuple[Any, Any]:
+        return backup(carry, h, *(at_stage(table, h) for table in staged))
+
+    return jax.lax.scan(step, last, jnp.arange(horizon), reverse=True)
+
+
+def tie_order(key: Array | None, states: int, actions: int) -> Array:
+    """[A, S] distinct ranks of each state's actions. A rank's low bits name its action."""
+    action = jnp.arange(actions, dtype=jnp.int32)[:, None]
+    if key is None:
+        rank = jnp.broadcast_to(actions - action, (actions, states))
+    else:
+        rank = jax.random.bits(key, (actions, states), jnp.uint32).astype(jnp.int32)
+    return (rank << actions.bit_length() | action) & 0x7FFFFFFF
+
+
+def greedy(q: Array, order: Array) -> tuple[Array, Array, Array]:
+    """The best value [S] and action [S] of `q` [A, S], and a mask [A, S] of that action."""
+    best = q.max(0)
+    rank = jnp.where(q == best, order, 0).max(0)
+    return best, rank & (2 ** len(q).bit_length() - 1), order == rank

@@ -1,0 +1,21 @@
+"""Process-wide JAX settings that suit long loops over small arrays. Never set on import."""
+
+import os
+
+import jax
+
+# XLA runs each operation of a loop as its own CPU kernel unless the loop touches fewer bytes than
+# this, in which case it compiles the whole loop as one. The option exists only in XLA_FLAGS.
+_WHOLE_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=100000000"
+
+
+def tune_cpu() -> None:
+    """Compile whole loops as one kernel, and let threads run programs side by side.
+
+    It takes effect only if called before JAX's first operation in this process.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_backend_extra_options" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {_WHOLE_LOOPS}".strip()
+    # Asynchronous dispatch queues all programs on one thread.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -1,0 +1,204 @@
+"""Ways to collect data from a task's sources. Each runs all M sources under one `vmap`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_transfer.core import Env, Source, Transitions
+from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.learners.reward_free import RewardFree
+from jaxrl_transfer.learners.tabular import table_policy
+from jaxrl_transfer.loop import rollout
+from jaxrl_transfer.ops.empirical import merge_moments
+from jaxrl_transfer.pytree import setting
+
+MOST_EPISODES = 10_000_000
+
+
+def _kappa() -> Any:
+    doc = "Further uniform source episodes for each target episode."
+    return setting(0.0, doc=doc, static=True, least=0, most=1000)
+
+
+class GrowingSource(Source):
+    """A source whose subclass declares `kappa`, the rate at which it grows."""
+
+    def collect_more(self, key: Array, sources: Env | None, episode: Array) -> Transitions | None:
+        kappa: float = self.kappa  # type: ignore[attr-defined]
+        if not kappa:
+            return None
+        whole, part = divmod(kappa, 1)
+        due = whole + jnp.floor(episode * part) - jnp.floor((episode - 1) * part)
+
+        def collect_one(key: Array, env: Env) -> Transitions:
+            rows = _uniform_episodes(key, env, jnp.arange(math.ceil(kappa)))
+            wanted = jnp.arange(math.ceil(kappa))[:, None] < due
+            return rows.replace(weight=rows.weight * wanted).flatten()
+
+        return _each_source(collect_one, key, sources)
+
+
+class Uniform(GrowingSource):
+    """Episodes of uniformly random actions."""
+
+    episodes: int = setting(doc="Episodes in each source.", static=True, least=0, most=MOST_EPISODES)
+    kappa: float = _kappa()
+
+    def collect(self, key: Array, sources: Env | None) -> Transitions:
+        def collect_one(key: Array, env: Env) -> Transitions:
+            if not _worth_merging(env, self.episodes):
+                return _uniform_episodes(key, env, jnp.arange(self.episodes)).flatten()
+            return _record(
+                env, self.episodes, lambda _, index: (None, _uniform_episode(key, env, index)), None
+            )
+
+        return _each_source(collect_one, key, sources)
+
+
+class RewardFreeSource(GrowingSource):
+    """Episodes of HySRL's Algorithm 2, which spreads its visits over all pairs."""
+
+    episodes: int = setting(doc="Episodes in each source.", static=True, least=1, most=MOST_EPISODES)
+    bonus_scale: float = setting(1e-5, doc="Multiplies W's count term.", above=0)
+    kappa: float = _kappa()
+
+    def collect(self, key: Array, sources: Env | None) -> Transitions:
+        explorer = RewardFree(reachability=0.0, bonus_scale=self.bonus_scale)
+
+        def collect_one(key: Array, env: Env) -> Transitions:
+            mdp = _tabular(env, "reward-free")
+
+            def play(state: Any, index: Array) -> tuple[Any, Transitions]:
+                env_key, plan_key = jax.random.split(jax.random.fold_in(key, index + 1))
+                rows = rollout(env_key, mdp, table_policy(state.policy))
+                return explorer.update(plan_key, state, rows), rows
+
+            # The task has no more edges than this, so the explorer's lists cannot fill.
+            spec = mdp.spec.replace(capacity=mdp.successor[0].size)
+            state = explorer.init(jax.random.fold_in(key, 0), spec, Transitions.empty(spec, (0, 0)))
+            return _record(mdp, self.episodes, play, state)
+
+        return _each_source(collect_one, key, sources)
+
+
+class EveryPair(GrowingSource):
+    """The same number of samples from every state and action, as from a simulator."""
+
+    samples: int = setting(doc="Samples of each pair.", least=0, most=10_000_000)
+    kappa: float = _kappa()
+
+    def collect(self, key: Array, sources: Env | None) -> Transitions:
+        def collect_one(key: Array, env: Env) -> Transitions:
+            mdp = _tabular(env, "every-pair")
+            cumulative = jnp.cumsum(mdp.probability, -1)
+            cumulative /= cumulative[..., -1:]
+
+            def sample(index: Array, tallies: tuple[Array, ...]) -> tuple[Array, ...]:
+                edge_key, noise_key = jax.random.split(jax.random.fold_in(key, index))
+                shape = (*mdp.spec.table_shape, 1)
+                passed = cumulative > jax.random.uniform(edge_key, shape)
+                drawn = jnp.diff(passed, prepend=False)
+                reward = mdp.reward
+                if mdp.reward_noise is not None:
+                    reward += mdp.reward_noise * jax.random.normal(noise_key, shape)
+                return _tally(*tallies, drawn.astype(jnp.int32), reward)
+
+            rows = _edge_rows(mdp, len(mdp.successor))
+            rows = _with_tallies(rows, jax.lax.fori_loop(0, self.samples, sample, _tallies(rows)))
+            return rows if mdp.spec.by_stage else rows.replace(step=None)
+
+        return _each_source(collect_one, key, sources)
+
+
+def _each_source(
+    collect_one: Callable[[Array, Env], Transitions], key: Array, sources: Env | None
+) -> Transitions:
+    if sources is None:
+        raise UserError("[source] asks to collect data, but this task has no source tasks.")
+    count = len(jax.tree.leaves(sources)[0])
+    keys = jax.random.split(key, count)
+    if count == 1:  # without a batch axis, XLA makes loops that run several times faster
+        rows = collect_one(keys[0], jax.tree.map(lambda x: x[0], sources))
+        return jax.tree.map(lambda x: x[None], rows)
+    return jax.vmap(collect_one)(keys, sources)
+
+
+def _tabular(env: Env, method: str) -> TabularMDP:
+    if not isinstance(env, TabularMDP):
+        raise UserError(f'collect = "{method}" needs a tabular task. Use "uniform".')
+    return env
+
+
+def _uniform_episode(key: Array, env: Env, index: Array) -> Transitions:
+    env_key, action_key = jax.random.split(jax.random.fold_in(key, index))
+    actions = jax.random.randint(action_key, (env.spec.horizon,), 0, env.spec.num_actions)
+    return rollout(env_key, env, lambda obs, h: actions[h])
+
+
+def _uniform_episodes(key: Array, env: Env, indices: Array) -> Transitions:
+    return jax.vmap(lambda index: _uniform_episode(key, env, index))(indices)
+
+
+def _worth_merging(env: Env, episodes: int) -> bool:
+    """Whether a row for each edge and step is fewer rows than one for each visit."""
+    return isinstance(env, TabularMDP) and math.prod(env.successor.shape[1:]) < episodes
+
+
+def _record(
+    env: Env, episodes: int, play: Callable[[Any, Array], tuple[Any, Transitions]], state: Any
+) -> Transitions:
+    """The rows of `episodes` calls of `play`, merged by edge if that makes them fewer."""
+    if not _worth_merging(env, episodes):
+        return jax.lax.scan(play, state, jnp.arange(episodes))[1].flatten()
+    assert isinstance(env, TabularMDP)
+    edges = _edge_rows(env, env.horizon)
+
+    def add_row(tallies: tuple[Array, ...], row: Transitions) -> tuple[tuple[Array, ...], None]:
+        pair = row.step, row.obs, row.action
+        same = (edges.next_obs[pair] == row.next_obs) & (edges.terminated[pair] == row.terminated)
+        edge = *pair, same.argmax()
+        added = _tally(*(tally[edge] for tally in tallies), row.weight, row.reward)
+        return tuple(t.at[edge].set(x) for t, x in zip(tallies, added, strict=True)), None
+
+    def add_episode(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        state, rows = play(carry[0], index)
+        return state, jax.lax.scan(add_row, carry[1], rows)[0]
+
+    _, tallies = jax.lax.fori_loop(0, episodes, add_episode, (state, _tallies(edges)))
+    return _with_tallies(edges, tallies)
+
+
+def _edge_rows(mdp: TabularMDP, steps: int) -> Transitions:
+    """A row of weight 0 for each step and edge, [steps, S, A, K]."""
+    shape = (steps, *mdp.successor.shape[1:])
+    step, obs, action, _ = jnp.indices(shape, jnp.int32)
+    return Transitions.empty(mdp.spec, shape).replace(
+        obs=obs,
+        action=action,
+        step=step,
+        next_obs=jnp.broadcast_to(mdp.successor, shape),
+        terminated=jnp.broadcast_to(mdp.terminated, shape),
+    )
+
+
+def _tallies(rows: Transitions) -> tuple[Array, ...]:
+    return rows.weight, rows.reward, rows.reward_variance
+
+
+def _with_tallies(rows: Transitions, tallies: tuple[Array, ...]) -> Transitions:
+    weight, reward, variance = tallies
+    rows = rows.replace(weight=weight, reward=reward, reward_variance=variance)
+    return jax.tree.map(jnp.ravel, rows)
+
+
+def _tally(
+    weight: Array, mean: Array, variance: Array, visits: Array, reward: Array
+) -> tuple[Array, ...]:
+    """A row's weight and reward moments after `visits` more, each paying `reward`."""
+    weight += visits
+    return weight, *merge_moments(mean, variance, reward, 0.0, visits / jnp.maximum(weight, 1))
