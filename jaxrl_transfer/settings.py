@@ -55,7 +55,9 @@ def fields_of(cls: type[PyTree]) -> tuple[dataclasses.Field[Any], ...]:
 
 
 def default_of(field: dataclasses.Field[Any]) -> Any:
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return (
+        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    )
 
 
 def checked(

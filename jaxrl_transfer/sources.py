@@ -46,7 +46,9 @@ class GrowingSource(Source):
 class Uniform(GrowingSource):
     """Episodes of uniformly random actions."""
 
-    episodes: int = setting(doc="Episodes in each source.", static=True, least=0, most=MOST_EPISODES)
+    episodes: int = setting(
+        doc="Episodes in each source.", static=True, least=0, most=MOST_EPISODES
+    )
     kappa: float = _kappa()
 
     def collect(self, key: Array, sources: Env | None) -> Transitions:
@@ -63,7 +65,9 @@ class Uniform(GrowingSource):
 class RewardFreeSource(GrowingSource):
     """Episodes of HySRL's Algorithm 2, which spreads its visits over all pairs."""
 
-    episodes: int = setting(doc="Episodes in each source.", static=True, least=1, most=MOST_EPISODES)
+    episodes: int = setting(
+        doc="Episodes in each source.", static=True, least=1, most=MOST_EPISODES
+    )
     bonus_scale: float = setting(1e-5, doc="Multiplies W's count term.", above=0)
     kappa: float = _kappa()
 

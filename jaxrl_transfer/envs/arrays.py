@@ -54,9 +54,14 @@ class Arrays(Task):
         arrays = _read_npz(path)
         transitions, rewards, start = (arrays[name] for name in NAMES)
         if transitions.ndim not in (3, 4) or not transitions.size:
-            raise UserError(f"{path}: transitions must be [S, A, S], not {list(transitions.shape)}.")
+            raise UserError(
+                f"{path}: transitions must be [S, A, S], not {list(transitions.shape)}."
+            )
         states, actions = transitions.shape[-3:-1]
-        for name, shape in (("transitions", (states, actions, states)), ("rewards", (states, actions))):
+        for name, shape in (
+            ("transitions", (states, actions, states)),
+            ("rewards", (states, actions)),
+        ):
             if arrays[name].shape not in (shape, (self.horizon, *shape)):
                 raise UserError(
                     f"{path}: {name} has shape {list(arrays[name].shape)}. It must be "
@@ -67,7 +72,9 @@ class Arrays(Task):
         if self.reward_bounds:
             least, greatest = np.float32(self.reward_bounds)
             outside = (rewards.astype(np.float32) < least) | (rewards.astype(np.float32) > greatest)
-            _refuse(path, "rewards", outside, f"is outside reward_bounds {list(self.reward_bounds)}")
+            _refuse(
+                path, "rewards", outside, f"is outside reward_bounds {list(self.reward_bounds)}"
+            )
         return {
             "transitions": _distribution(path, "transitions", transitions),
             "rewards": rewards,

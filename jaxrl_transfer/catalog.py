@@ -1,0 +1,62 @@
+"""The names that users type. A class is imported only when its name is used."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrl_transfer import settings
+from jaxrl_transfer.errors import unknown
+
+LEARNERS = {
+    "adaptive": "learners.adaptive:Adaptive",
+    "psrl": "learners.psrl:PSRL",
+    "ucbvi": "learners.ucbvi:UCBVI",
+    "source-policy": "learners.source_policy:SourcePolicy",
+    "hysrl": "learners.hysrl:HySRL",
+    "bpi-ucbvi": "learners.bpi_ucbvi:BpiUcbvi",
+    "reward-free": "learners.reward_free:RewardFree",
+    "rwt-kernel": "learners.rwt_kernel:RWTKernel",
+    "rwt-tabular": "learners.rwt_tabular:RWTTabular",
+    "rwt-dqn": "learners.rwt_dqn:RWTDQN",
+}
+TASKS = {
+    "trap-grid": "envs.trap_grid:TrapGrid",
+    "hard-mdp": "envs.hard_mdp:HardMDP",
+    "random-mdp": "envs.random_mdp:RandomMDP",
+    "chain": "envs.chain:Chain",
+    "reward-grid": "envs.reward_grid:RewardGrid",
+    "smooth-grid": "envs.smooth_grid:SmoothGrid",
+    "windy-plane": "envs.windy_plane:WindyPlane",
+    "arrays": "envs.arrays:Arrays",
+    "gymnasium": "interop.gymnasium_task:GymnasiumTask",
+    "gymnax": "interop.gymnax_task:GymnaxTask",
+}
+SOURCES = {
+    "uniform": "sources:Uniform",
+    "reward-free": "sources:RewardFreeSource",
+    "every-pair": "sources:EveryPair",
+    "logs": "interop.log_source:LogSource",
+}
+
+
+def find(kind: str, name: object, names: Mapping[str, str | type]) -> Any:
+    """The class that `names` gives for `name`. A user's text never chooses what is imported."""
+    if not isinstance(name, str) or name not in names:
+        raise unknown(kind, name, names)
+    entry = names[name]
+    return pkgutil.resolve_name(f"jaxrl_transfer.{entry}") if isinstance(entry, str) else entry
+
+
+def make_learner(name: str, /, **table: Any) -> Any:
+    """A learner by name, with its settings checked as in a sweep file."""
+    return settings.build(find("learner", name, LEARNERS), table, name)
+
+
+def make_task(name: str, /, **table: Any) -> Any:
+    """A task by name, with its settings checked and its files read."""
+    return settings.build(find("task", name, TASKS), table, name).load()
+
+
+def make_source(name: str, /, **table: Any) -> Any:
+    """A source of data by name: one of the `collect` methods, or "logs"."""
+    return settings.build(find("source", name, SOURCES), table, name)

@@ -1,0 +1,89 @@
+"""Arrays on disk: safetensors with a format version and a checksum, written atomically."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxrl_transfer.errors import UserError
+
+FORMAT_VERSION = 1
+PARTIAL_SUFFIX = ".partial"
+
+
+class DamagedFileError(UserError):
+    """A file that is not as it was written."""
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, whatever happens to this process or the disk."""
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def save(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
+    """Write named arrays with a header of JSON values."""
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    text = json.dumps(header)
+    metadata = {"format": str(FORMAT_VERSION), "header": text, "sha256": _checksum(arrays, text)}
+    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+
+
+def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays and the header that `save` wrote."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise DamagedFileError(f"Cannot read {path}: {error}.") from None
+    if metadata.get("sha256") != _checksum(arrays, metadata.get("header", "")):
+        raise DamagedFileError(f"{path} is damaged, or was not written by jaxrl-transfer.")
+    if metadata.get("format") != str(FORMAT_VERSION):
+        raise DamagedFileError(
+            f"{path} has format {metadata.get('format')}; this release reads {FORMAT_VERSION}."
+        )
+    return arrays, json.loads(metadata["header"])
+
+
+def named_leaves(tree: Any) -> dict[str, np.ndarray]:
+    """A tree's arrays on the host, named by their paths."""
+    return {
+        jax.tree_util.keystr(path): np.asarray(leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def restore(template: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    """Named leaves as a tree like `template`, padded with zeros where it has more capacity."""
+
+    def fill(path: Any, like: Any) -> np.ndarray:
+        name = jax.tree_util.keystr(path)
+        array = arrays.get(name)
+        if array is None or array.ndim != like.ndim or np.greater(array.shape, like.shape).any():
+            raise DamagedFileError(f"The stored state does not fit this learner, at {name}.")
+        if array.shape != like.shape:
+            array = np.pad(array, [(0, n) for n in np.subtract(like.shape, array.shape)])
+        return array.astype(like.dtype, copy=False)
+
+    return jax.tree.map_with_path(fill, template)
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], header: str) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(repr((name, array.dtype.str, array.shape)).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

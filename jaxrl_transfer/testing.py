@@ -1,0 +1,209 @@
+"""The contract that every learner keeps, as checks to run on your own.
+
+Call `check_learner(MyLearner())`, or give each of `CHECKS` its own test.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_transfer import storage
+from jaxrl_transfer.core import FixedTask, Learner, Source, Task, Transitions, stack
+from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.loop import Progress, Run, Stream, rollout
+from jaxrl_transfer.sources import Uniform
+
+SHORT = 6
+"""Episodes in a comparison: one flipped near-tie changes all that follows, so keep it short."""
+CAPACITY = 4096
+
+
+def tiny_task() -> Task:
+    """Three states in a row. Left pays a little now; right pays more at the end, then ends."""
+
+    def corridor(slip: float) -> TabularMDP:
+        successor = [[[0, 0], [1, 0]], [[0, 1], [2, 1]], [[1, 2], [2, 2]]]
+        reward = np.array([[0.05, 0.0], [0.0, 0.0], [0.0, 1.0]])[..., None]
+        return TabularMDP.create(
+            5,
+            np.array(successor),
+            np.array([1 - slip, slip]),
+            reward,
+            np.array([1.0, 0.0, 0.0]),
+            terminated=reward == 1,
+            reward_bounds=(0, 1),
+            features=[[0], [1], [2]],
+        )
+
+    return FixedTask(corridor(0.1), stack([corridor(0.15)]))
+
+
+class Trial:
+    """A learner on a task, with the compiled programs that the checks share.
+
+    Args:
+        episodes: How long the learner may take to come within `tolerance` of the optimum.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        task: Task | None = None,
+        source: Source | None = None,
+        episodes: int = 400,
+        tolerance: float = 0.05,
+    ) -> None:
+        task = (task or tiny_task()).load()
+        self.run = Run(learner, task, (source or Uniform(50)).load(task), 0)
+        self.episodes, self.tolerance = episodes, tolerance
+        self.traces = 0
+        self.start = jax.jit(Run.start, static_argnums=1)
+        self._advance = jax.jit(self._counted_advance, static_argnums=4)
+
+    def play(
+        self, stop: int, run: Run | None = None, progress: Any = None, capacity: int = CAPACITY
+    ) -> tuple[Progress, dict[str, Array]]:
+        """Play up to episode `stop`, from the start or from `progress`."""
+        run = jax.tree.map(jnp.asarray, run or self.run)
+        progress = progress or self.start(run, capacity)
+        # Strong types, as after loading from a file, so that one program serves every call.
+        progress = jax.tree.map(np.asarray, progress)
+        return self._advance(run, progress, np.int32(progress.played), np.int32(stop), capacity)
+
+    def _counted_advance(
+        self, run: Run, progress: Progress, episode: Array, stop: Array, capacity: int
+    ) -> tuple[Progress, dict[str, Array]]:
+        self.traces += 1
+        progress, _, scores = run.advance(progress, episode, stop, stop[None], capacity)
+        return progress, scores
+
+    @functools.cached_property
+    def update(self) -> Callable[..., Any]:
+        return jax.jit(self.run.learner.update)
+
+    @functools.cached_property
+    def episode(self) -> Callable[[Any, Array], tuple[Array, Transitions]]:
+        """The update key and the rows of one numbered episode from a state."""
+        run = self.run
+
+        def play(state: Any, number: Array) -> tuple[Array, Transitions]:
+            target, _ = run.environments()
+            keys = jax.random.split(run.key(Stream.LEARNER, number), target.spec.horizon + 1)
+            return keys[0], rollout(
+                run.key(Stream.ENVIRONMENT, number),
+                target,
+                lambda obs, h: run.learner.act(keys[h + 1], state, obs, h),
+            )
+
+        return jax.jit(play)
+
+
+def state_keeps_its_shape(trial: Trial) -> None:
+    before = jax.eval_shape(lambda run: run.start(CAPACITY).state, trial.run)
+    after = trial.play(SHORT)[0].state
+    assert jax.tree.structure(before) == jax.tree.structure(after)
+    for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
+        assert (old.shape, old.dtype) == (new.shape, new.dtype)
+
+
+def scan_equals_python_loop(trial: Trial) -> None:
+    state = trial.start(jax.tree.map(jnp.asarray, trial.run), CAPACITY).state
+    for number in range(1, SHORT + 1):
+        state = jax.tree.map(np.asarray, state)
+        key, rows = trial.episode(state, jnp.int32(number))
+        state = trial.update(key, state, rows)
+    _assert_close(state, trial.play(SHORT)[0].state)
+
+
+def lane_equals_lone_run(trial: Trial) -> None:
+    def play(seed: Array) -> Progress:
+        run, stop = trial.run.replace(seed=seed), jnp.int32(SHORT)
+        return run.advance(run.start(CAPACITY), jnp.int32(0), stop, stop[None], CAPACITY)[0]
+
+    lanes = jax.jit(jax.vmap(play))(jnp.array([5, 0]))
+    _assert_close(jax.tree.map(lambda x: x[1], lanes), trial.play(SHORT)[0])
+
+
+def resuming_changes_nothing(trial: Trial) -> None:
+    half, _ = trial.play(SHORT)
+    resumed = trial.play(2 * SHORT, progress=storage.restore(half, storage.named_leaves(half)))
+    jax.tree.map(np.testing.assert_array_equal, resumed, trial.play(2 * SHORT))
+
+
+def more_capacity_changes_nothing(trial: Trial) -> None:
+    half, _ = trial.play(SHORT)
+    if trial.run.learner.slots_used(half.state) is not None:
+        larger = jax.eval_shape(lambda run: run.start(2 * CAPACITY), trial.run)
+        grown = storage.restore(larger, storage.named_leaves(half))
+        _, scores = trial.play(2 * SHORT, progress=grown, capacity=2 * CAPACITY)
+        _assert_close(scores, trial.play(2 * SHORT)[1])
+
+
+def padding_changes_nothing(trial: Trial) -> None:
+    state = jax.tree.map(np.asarray, trial.play(SHORT)[0].state)
+    key, rows = trial.episode(state, jnp.int32(SHORT + 1))
+    kept = jnp.arange(len(rows.weight)) < 2
+    rows = rows.replace(weight=rows.weight * kept)
+    scrambled = rows.replace(
+        action=jnp.where(kept, rows.action, rows.action == 0),
+        reward=jnp.where(kept, rows.reward, 99.0),
+        terminated=rows.terminated ^ ~kept,
+    )
+
+    def outcome(rows: Transitions) -> Any:
+        """Scores, not states, are compared: a buffer may keep padding that it never reads."""
+        progress = trial.play(SHORT)[0].replace(state=trial.update(key, state, rows))
+        return trial.play(2 * SHORT, progress=progress)[1]
+
+    _assert_close(outcome(rows), outcome(scrambled))
+
+
+def changed_leaf_does_not_retrace(trial: Trial) -> None:
+    trial.play(1)
+    traces = trial.traces
+    nudged = jax.tree.map(lambda x: x * 0.9 if isinstance(x, float) else x, trial.run.learner)
+    trial.play(2, trial.run.replace(learner=nudged, seed=1))
+    assert trial.traces == traces
+
+
+def seeds_differ(trial: Trial) -> None:
+    first, second = (trial.play(SHORT, trial.run.replace(seed=seed))[0].state for seed in (0, 1))
+    assert not jax.tree.all(jax.tree.map(np.array_equal, first, second))
+
+
+def solves_the_task(trial: Trial) -> None:
+    _, scores = trial.play(trial.episodes)
+    assert scores["episode"][0] == trial.episodes and not scores["failed"][0]
+    assert scores["gap"][0] <= trial.tolerance, f"the gap is {scores['gap'][0]}"
+
+
+CHECKS = (
+    state_keeps_its_shape,
+    scan_equals_python_loop,
+    lane_equals_lone_run,
+    resuming_changes_nothing,
+    more_capacity_changes_nothing,
+    padding_changes_nothing,
+    changed_leaf_does_not_retrace,
+    seeds_differ,
+    solves_the_task,
+)
+
+
+def check_learner(learner: Learner, **trial_settings: Any) -> None:
+    """Run every check, raising `AssertionError` at the first that fails. See `Trial`."""
+    trial = Trial(learner, **trial_settings)
+    for check in CHECKS:
+        check(trial)
+
+
+def _assert_close(actual: Any, expected: Any) -> None:
+    for (path, got), wanted in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        np.testing.assert_allclose(got, wanted, 2e-3, 2e-4, err_msg=jax.tree_util.keystr(path))

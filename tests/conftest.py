@@ -1,0 +1,3 @@
+from jaxrl_transfer.runtime import tune_cpu
+
+tune_cpu()
