@@ -1,0 +1,130 @@
+"""gymnax environments, run inside the jitted loop."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_transfer import settings
+from jaxrl_transfer.core import Env, FixedTask, Spec, Task, stack
+from jaxrl_transfer.errors import UserError, missing_extra, unknown
+from jaxrl_transfer.pytree import setting, static
+
+
+class GymnaxEnv(Env):
+    """A gymnax environment with flat observations. The horizon is its only time limit."""
+
+    id: str = static()
+    horizon: int = static()
+    num_actions: int = static()
+    num_states: int | None = static()
+    obs_shape: tuple[int, ...] = static()
+    params: Any
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.horizon, self.num_actions, self.num_states, self.obs_shape)
+
+    def reset(self, key: Array) -> tuple[Any, Array]:
+        obs, state = _make(self.id).reset_env(key, self.params)
+        return state, self._flat(obs)
+
+    def step(
+        self, key: Array, state: Any, action: Array, h: Array
+    ) -> tuple[Any, Array, Array, Array]:
+        # `step_env` is `step` without the auto-reset, which would hide the last observation.
+        obs, moved, reward, terminated, _ = _make(self.id).step_env(key, state, action, self.params)
+        terminated = jnp.asarray(terminated, bool).reshape(())
+        # Steps after the end are padding. Holding the state keeps them from overflowing.
+        state = jax.tree.map(lambda old, new: jnp.where(terminated, old, new), state, moved)
+        return state, self._flat(obs), jnp.asarray(reward, float).reshape(()), terminated
+
+    def _flat(self, obs: Array) -> Array:
+        return jnp.asarray(obs, jnp.int32 if self.num_states else float).reshape(self.obs_shape)
+
+
+class GymnaxTask(Task):
+    """A gymnax environment with discrete actions, shifted through its parameters."""
+
+    id: str = setting(doc='A registered id, such as "CartPole-v1".', static=True)
+    horizon: int = setting(
+        doc="Steps in an episode; replaces the time limit.", static=True, least=1, most=10_000
+    )
+    target: dict[str, Any] | None = setting(
+        None, doc="The target's changes to the default EnvParams.", static=True
+    )
+    sources: tuple[dict[str, Any], ...] = setting((), doc="The same for each source.", static=True)
+
+    def load(self) -> FixedTask:
+        target, *sources = (self._env(changes) for changes in (self.target or {}, *self.sources))
+        if len({jax.tree.structure(env) for env in (target, *sources)}) > 1:
+            raise UserError(f"The sources of {self.id} must have the same spaces as the target.")
+        return FixedTask(target, stack(sources) if sources else None)
+
+    def _env(self, changes: Mapping[str, Any]) -> GymnaxEnv:
+        env = _make(self.id)
+        from gymnax.environments import spaces
+
+        params = self._params(env.default_params, changes)
+        actions, observations = env.action_space(params), env.observation_space(params)
+        if not isinstance(actions, spaces.Discrete):
+            raise UserError(f"{self.id} has continuous actions. Learners need discrete ones.")
+        obs, _ = jax.eval_shape(env.reset_env, jax.random.key(0), params)
+        if not hasattr(obs, "shape"):
+            raise UserError(f"{self.id} has nested observations. Learners need one array.")
+        finite = isinstance(observations, spaces.Discrete) and obs.size == 1
+        sizes = (int(observations.n), ()) if finite else (None, (math.prod(obs.shape),))
+        return GymnaxEnv(
+            self.id, self.horizon, int(actions.n), *sizes, jax.tree.map(jnp.asarray, params)
+        )
+
+    def _params(self, defaults: Any, changes: Mapping[str, Any]) -> Any:
+        known = {
+            field.name: getattr(defaults, field.name) for field in dataclasses.fields(defaults)
+        }
+        values = {"max_steps_in_episode": max(self.horizon, known["max_steps_in_episode"] or 0)}
+        for name, value in changes.items():
+            if name not in known:
+                raise unknown(f"parameter of {self.id}:", name, known)
+            values[name] = _like(known[name], value, f"{self.id}'s {name}")
+        if values["max_steps_in_episode"] < self.horizon:
+            raise UserError(
+                "The task's horizon is the time limit. Set it, not max_steps_in_episode."
+            )
+        params = defaults.replace(**values)
+        if self.id == "CartPole-v1":
+            # Its dynamics read these two, which gymnax does not derive from the masses and length.
+            derived = {
+                "total_mass": params.masscart + params.masspole,
+                "polemass_length": params.masspole * params.length,
+            }
+            params = params.replace(**(derived | values))
+        return params
+
+
+def _like(default: Any, value: Any, key: str) -> Any:
+    """`value` with the type and shape of a parameter's default."""
+    default = np.asarray(default)
+    hint: Any = {"b": bool, "i": int, "u": int}.get(default.dtype.kind, float)
+    for size in reversed(default.shape):
+        hint = tuple[(hint,) * size]  # type: ignore[misc]
+    value = settings.checked(value, hint, key)
+    return np.array(value) if default.ndim else value
+
+
+@functools.cache
+def _make(name: str) -> Any:
+    try:
+        import gymnax
+    except ImportError:
+        raise missing_extra("gymnax") from None
+    if name not in gymnax.registered_envs:
+        raise unknown("gymnax environment", name, gymnax.registered_envs)
+    with jax.ensure_compile_time_eval():  # it is kept, so it must hold no tracer
+        return gymnax.make(name)[0]
