@@ -13,8 +13,9 @@ Cells = tuple[tuple[int, int], ...]
 
 MOVES = np.array([(0, -1), (0, 1), (1, 0), (-1, 0)])  # left, right, down, up
 START = (1, 1)
-# The paper prints 1.5 for the last, which would put V* above its own cap of H.
-REWARDS = {START: 0.01, (2, 2): 0.1, (1, 3): 0.15}
+REWARDS = {START: 0.01, (2, 2): 0.1}
+# The paper prints 1.5, which would put V* above its own cap of H.
+PRIZE, PRIZE_CELL = 0.15, (1, 3)
 
 
 class TrapGrid(Task):
@@ -31,6 +32,11 @@ class TrapGrid(Task):
     source_traps: Cells | tuple[Cells, ...] = setting(
         (), doc="The source's traps; a list of lists makes a source for each.", static=True
     )
+    prize: tuple[int, int] = setting(PRIZE_CELL, doc="The cell that pays 0.15.", static=True)
+    source_prize: tuple[int, int] = setting(PRIZE_CELL, doc="That cell in a source.", static=True)
+    source_rotation: int = setting(
+        0, doc="A source's action a acts as the target's a + this, modulo 4.", least=0, most=3
+    )
     size: int = setting(4, doc="Cells along each side.", static=True, least=4, most=512)
     horizon: int = setting(20, doc="Steps in an episode.", static=True, least=1, most=10_000)
 
@@ -39,10 +45,16 @@ class TrapGrid(Task):
             for cell in traps:
                 if not all(0 <= index < self.size for index in cell):
                     raise UserError(f"Trap {list(cell)} is outside a grid of size {self.size}.")
+        for cell in (self.prize, self.source_prize):
+            if not all(0 <= index < self.size for index in cell):
+                raise UserError(f"Prize {list(cell)} is outside a grid of size {self.size}.")
 
     def build(self, key: Array) -> tuple[TabularMDP, TabularMDP]:
-        sources = [self._grid(success, traps) for success, traps in self._sources()]
-        return self._grid(self.success, self.traps), stack(sources)
+        sources = [
+            self._grid(success, traps, self.source_prize, self.source_rotation)
+            for success, traps in self._sources()
+        ]
+        return self._grid(self.success, self.traps, self.prize, 0), stack(sources)
 
     def _sources(self) -> list[tuple[float, Cells]]:
         success = self.source_success
@@ -54,7 +66,9 @@ class TrapGrid(Task):
             raise UserError("source_success and source_traps list different numbers of sources.")
         return [(successes[m % len(successes)], traps[m % len(traps)]) for m in range(count)]
 
-    def _grid(self, success: float, traps: Cells) -> TabularMDP:
+    def _grid(
+        self, success: float, traps: Cells, prize: tuple[int, int], rotation: int
+    ) -> TabularMDP:
         size, sink = self.size, self.size**2
         cells = np.indices((size, size)).reshape(2, -1).T
         ahead = cells[:, None] + MOVES
@@ -73,13 +87,13 @@ class TrapGrid(Task):
         probability = jnp.where(inside[:, :, None], slippery, meant)
 
         reward, start = np.zeros(sink + 1), np.zeros(sink + 1)
-        for (row, column), amount in {**REWARDS, (size - 1, size - 1): 1.0}.items():
-            reward[row * size + column] = amount
+        for (row, column), amount in [*REWARDS.items(), (prize, PRIZE), ((size - 1,) * 2, 1.0)]:
+            reward[row * size + column] += amount
         start[START[0] * size + START[1]] = 1
         return TabularMDP.create(
             self.horizon,
             neighbour[:, None],
-            probability,
+            probability[:, (jnp.arange(4) + rotation) % 4],
             reward[:, None, None],
             start,
             reward_bounds=(0, 1),

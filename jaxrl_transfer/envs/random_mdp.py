@@ -1,0 +1,67 @@
+"""Random finite tasks, whose sources differ from the target at a chosen share of the pairs."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_transfer.core import Task
+from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.pytree import setting
+
+
+class RandomMDP(Task):
+    """Each pair has a few successors with flat Dirichlet probabilities, and pays U(0, 1)^3.
+
+    Each seed draws its own task, and episodes start in state 0. A source redraws the successors,
+    probabilities and rewards of some pairs. Sources redraw different pairs, as far as they can.
+    """
+
+    redrawn: float = setting(0.1, doc="Share of pairs that each source redraws.", least=0, most=1)
+    reward_noise: float = setting(0.0, doc="Deviation of the noise on rewards.", least=0)
+    sources: int = setting(1, doc="Source tasks.", static=True, least=1, most=1000)
+    states: int = setting(30, doc="States.", static=True, least=1, most=1_000_000)
+    actions: int = setting(4, doc="Actions.", static=True, least=1, most=10_000)
+    successors: int = setting(3, doc="Successors of each pair.", static=True, least=1, most=1000)
+    horizon: int = setting(15, doc="Steps in an episode.", static=True, least=1, most=10_000)
+
+    def validate(self) -> None:
+        if self.successors > self.states:
+            raise UserError(f"{self.states} states cannot give {self.successors} successors.")
+
+    def build(self, key: Array) -> tuple[TabularMDP, TabularMDP]:
+        target_key, order_key, source_key = jax.random.split(key, 3)
+        target = self._edges(target_key)
+        pairs = self.states * self.actions
+        rank = jax.random.permutation(order_key, pairs).reshape(self.states, self.actions, 1)
+        count = jnp.round(self.redrawn * pairs).astype(jnp.int32)
+
+        def source(number: Array) -> TabularMDP:
+            redrawn = (rank - number * count) % pairs < count
+            fresh = self._edges(jax.random.fold_in(source_key, number))
+            return self._mdp(*jax.tree.map(lambda x, y: jnp.where(redrawn, x, y), fresh, target))
+
+        return self._mdp(*target), jax.vmap(source)(jnp.arange(self.sources))
+
+    def _edges(self, key: Array) -> tuple[Array, Array, Array]:
+        successor_key, probability_key, reward_key = jax.random.split(key, 3)
+        shape = self.states, self.actions, self.successors
+        # Floyd's algorithm draws distinct successors without a table of all S x A x S edges.
+        tops = jnp.arange(self.states - self.successors, self.states, dtype=jnp.int32)
+        draws = jax.random.randint(successor_key, shape, 0, tops + 1, jnp.int32)
+
+        def add(k: Array, chosen: Array) -> Array:
+            taken = (chosen == draws[..., k, None]).any(-1)
+            return chosen.at[..., k].set(jnp.where(taken, tops[k], draws[..., k]))
+
+        successor = jax.lax.fori_loop(0, self.successors, add, jnp.full_like(draws, -1))
+        weight = jax.random.exponential(probability_key, shape) + 1e-30
+        reward = jax.random.uniform(reward_key, (*shape[:2], 1)) ** 3
+        return successor, weight / weight.sum(-1, keepdims=True), reward
+
+    def _mdp(self, successor: Array, probability: Array, reward: Array) -> TabularMDP:
+        start = jnp.arange(self.states) == 0
+        # No bounds are declared: Gaussian noise has none.
+        return TabularMDP.create(
+            self.horizon, successor, probability, reward, start, reward_noise=self.reward_noise
+        )
