@@ -12,8 +12,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
     """The error for a name that does not exist, with the nearest one that does."""
     known = sorted(known)
     nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
-    return UserError(f"Unknown {kind} {name!r}. {hint if known else 'There are none.'}")
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known) or 'none'}.")
 
 
 def missing_extra(extra: str) -> UserError:

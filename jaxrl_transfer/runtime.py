@@ -1,6 +1,7 @@
 """Process-wide JAX settings that suit long loops over small arrays. Never set on import."""
 
 import os
+from pathlib import Path
 
 import jax
 
@@ -19,3 +20,11 @@ def tune_cpu() -> None:
         os.environ["XLA_FLAGS"] = f"{flags} {_WHOLE_LOOPS}".strip()
     # Asynchronous dispatch queues all programs on one thread.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def cache_compiled_programs() -> None:
+    """Keep compiled programs between invocations, in the user's cache unless JAX has a place."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl-transfer"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,6 +1,7 @@
 """Build a learner, task or source from a table of plain values, checking each one."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import operator
@@ -33,20 +34,20 @@ class _WrongTypeError(Exception):
 def build(cls: type[T], table: Mapping[str, Any], where: str, folder: Path = Path()) -> T:
     """An instance of `cls`. Errors name keys as `where.key`; paths are relative to `folder`."""
     fields = {field.name: field for field in fields_of(cls)}
-    hints = typing.get_type_hints(cls)
+    hints, prefix = _hints(cls), f"{where}." if where else ""
     values = {}
     for name, value in table.items():
         if name not in fields:
-            raise unknown(f"key in [{where}]:", name, fields)
-        values[name] = checked(value, hints[name], f"{where}.{name}", folder, fields[name].metadata)
+            raise unknown(f"key in [{where}]:" if where else "key", name, fields)
+        values[name] = checked(value, hints[name], prefix + name, folder, fields[name].metadata)
     for name, field in fields.items():
         if name not in values and default_of(field) is dataclasses.MISSING:
-            raise UserError(f"{where}.{name} is required. {field.metadata.get('doc', '')}")
+            raise UserError(f"{prefix}{name} is required. {field.metadata.get('doc', '')}")
     built = cls(**values)
     try:
         built.validate()
     except UserError as error:
-        raise UserError(f"{where}: {error}") from None
+        raise UserError(f"{where}: {error}" if where else str(error)) from None
     return built
 
 
@@ -81,6 +82,9 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if value is None or isinstance(value, int | float) else str(value)
+
+
+_hints = functools.cache(typing.get_type_hints)
 
 
 def _convert(value: Any, hint: Any, key: str, folder: Path, limits: Mapping[str, Any]) -> Any:

@@ -94,6 +94,9 @@ class EveryPair(GrowingSource):
     """The same number of samples from every state and action, as from a simulator."""
 
     samples: int = setting(doc="Samples of each pair.", least=0, most=10_000_000)
+    coverage: float = setting(
+        1.0, doc="Chance that a pair gets its samples; the rest get none.", least=0, most=1
+    )
     kappa: float = _kappa()
 
     def collect(self, key: Array, sources: Env | None) -> Transitions:
@@ -101,12 +104,13 @@ class EveryPair(GrowingSource):
             mdp = _tabular(env, "every-pair")
             cumulative = jnp.cumsum(mdp.probability, -1)
             cumulative /= cumulative[..., -1:]
+            shape = (*mdp.spec.table_shape, 1)
+            covered = jax.random.bernoulli(jax.random.fold_in(key, 0), self.coverage, shape)
 
             def sample(index: Array, tallies: tuple[Array, ...]) -> tuple[Array, ...]:
-                edge_key, noise_key = jax.random.split(jax.random.fold_in(key, index))
-                shape = (*mdp.spec.table_shape, 1)
+                edge_key, noise_key = jax.random.split(jax.random.fold_in(key, index + 1))
                 passed = cumulative > jax.random.uniform(edge_key, shape)
-                drawn = jnp.diff(passed, prepend=False)
+                drawn = jnp.diff(passed, prepend=False) & covered
                 reward = mdp.reward
                 if mdp.reward_noise is not None:
                     reward += mdp.reward_noise * jax.random.normal(noise_key, shape)

@@ -15,16 +15,22 @@ import safetensors.numpy
 from jaxrl_transfer.errors import UserError
 
 FORMAT_VERSION = 1
-PARTIAL_SUFFIX = ".partial"
 
 
 class DamagedFileError(UserError):
     """A file that is not as it was written."""
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot create the folder {path}: {error.strerror}.") from None
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, whatever happens to this process or the disk."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.write_bytes(content)
         partial.replace(path)
@@ -58,27 +64,28 @@ def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     return arrays, json.loads(metadata["header"])
 
 
-def named_leaves(tree: Any) -> dict[str, np.ndarray]:
-    """A tree's arrays on the host, named by their paths."""
-    return {
-        jax.tree_util.keystr(path): np.asarray(leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """A tree's leaves, named by their paths."""
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def restore(template: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     """Named leaves as a tree like `template`, padded with zeros where it has more capacity."""
 
-    def fill(path: Any, like: Any) -> np.ndarray:
-        name = jax.tree_util.keystr(path)
-        array = arrays.get(name)
-        if array is None or array.ndim != like.ndim or np.greater(array.shape, like.shape).any():
-            raise DamagedFileError(f"The stored state does not fit this learner, at {name}.")
-        if array.shape != like.shape:
-            array = np.pad(array, [(0, n) for n in np.subtract(like.shape, array.shape)])
-        return array.astype(like.dtype, copy=False)
+    return jax.tree.map_with_path(
+        lambda path, like: padded(arrays, jax.tree_util.keystr(path), like), template
+    )
 
-    return jax.tree.map_with_path(fill, template)
+
+def padded(arrays: Mapping[str, Any], name: str, like: Any) -> np.ndarray:
+    """One of the arrays, with the shape and type of `like`."""
+    array = np.asarray(arrays.get(name))
+    if array.shape != like.shape or name not in arrays:
+        fits = name in arrays and array.ndim == like.ndim
+        if not fits or np.greater(array.shape, like.shape).any():
+            raise DamagedFileError(f"The stored state does not fit this learner, at {name}.")
+        array = np.pad(array, [(0, n) for n in np.subtract(like.shape, array.shape)])
+    return array.astype(like.dtype, copy=False)
 
 
 def _checksum(arrays: Mapping[str, np.ndarray], header: str) -> str:

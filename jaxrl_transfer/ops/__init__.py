@@ -2,6 +2,7 @@
 
 from jaxrl_transfer.ops.edges import Dynamics
 from jaxrl_transfer.ops.empirical import EmpiricalModel
+from jaxrl_transfer.ops.mixture import Mixture
 from jaxrl_transfer.ops.optimism import (
     abandons_source,
     confidence_rates,
@@ -16,6 +17,7 @@ from jaxrl_transfer.ops.planning import backward_induction, evaluate_policy
 __all__ = [
     "Dynamics",
     "EmpiricalModel",
+    "Mixture",
     "abandons_source",
     "backward_induction",
     "confidence_rates",

@@ -1,0 +1,44 @@
+"""The command line. Commands import what they need when they run, so that --help is instant."""
+
+import importlib.metadata
+import sys
+from typing import Annotated
+
+import typer
+
+from jaxrl_transfer.cli import listing, sweeps
+from jaxrl_transfer.errors import UserError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(sweeps.sweep)
+app.command()(sweeps.report)
+app.command("list")(listing.list_names)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jaxrl-transfer {importlib.metadata.version('jaxrl-transfer')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Transfer reinforcement learning in JAX."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="jaxrl-transfer")
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

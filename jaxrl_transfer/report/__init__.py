@@ -1,0 +1,1 @@
+"""Statistics, figures and the page. Reads result tables only."""

@@ -1,0 +1,97 @@
+"""A sweep's text: presets, TOML files, and dotted keys that change them."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxrl_transfer.errors import UserError, unknown
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
+MOST_BYTES = 10 * 2**20
+
+
+def locate(name: str | Path) -> Path:
+    """The file of a preset, or the path itself."""
+    if str(name) in PRESETS:
+        return PRESETS[str(name)]
+    path = Path(name).expanduser()
+    if not path.is_file() and not path.suffix and len(path.parts) == 1:
+        raise unknown("preset", str(name), PRESETS)
+    return path
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise UserError(f"{path} is over {MOST_BYTES >> 20} MB, the limit for a sweep file.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8, which TOML requires. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """The key and value of KEY=VALUE. A word needs no quotes, since the shell would eat them."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals and value):
+        raise UserError(f"--set takes KEY=VALUE, not {text!r}.")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError as error:
+        if value[0] in "[{\"'":
+            raise UserError(f"--set {key}: {value} is not a TOML value: {error}.") from None
+        return key, value
+
+
+def split_key(key: str) -> list[str]:
+    """The parts of a dotted key. A part that holds a dot or a space goes in quotes."""
+    try:
+        table: Any = tomllib.loads(f"{key} = 0")
+    except tomllib.TOMLDecodeError:
+        raise UserError(f"{key!r} is not a dotted key such as task.success.") from None
+    parts = []
+    while isinstance(table, dict):
+        part, table = next(iter(table.items()))
+        parts.append(part)
+    return parts
+
+
+def with_value(table: Mapping[str, Any], parts: list[str], value: Any) -> dict[str, Any]:
+    """A copy of `table` with one nested key set."""
+    first, *rest = parts
+    if rest:
+        inner = table.get(first, {})
+        if not isinstance(inner, Mapping):
+            raise UserError(f"Cannot set {'.'.join(parts)}: {first} is not a table.")
+        value = with_value(inner, rest, value)
+    return {**table, first: value}
+
+
+def apply_overrides(document: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with a flat grid and each dotted key set, which takes that key off the grid."""
+    document = {**document, "grid": _flatten(document.get("grid", {}))}
+    for key, value in overrides.items():
+        first, *rest = parts = split_key(key)
+        if first == "grid":
+            document["grid"] = (
+                document["grid"] | {".".join(rest): value} if rest else _flatten(value)
+            )
+        else:
+            document["grid"].pop(".".join(parts), None)
+            document = with_value(document, parts, value)
+    return document
+
+
+def _flatten(grid: Any, prefix: str = "") -> dict[str, Any]:
+    """TOML reads an unquoted task.success as a nested table; both spellings mean the same."""
+    if not isinstance(grid, Mapping):
+        raise UserError(f"grid must be a table, not {grid!r}.")
+    flat = {}
+    for key, value in grid.items():
+        nested = isinstance(value, Mapping)
+        flat |= _flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
