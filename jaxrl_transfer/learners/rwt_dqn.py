@@ -1,0 +1,105 @@
+"""RWT Q-learning with neural networks (Chai et al., section 5 and Appendix D)."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_transfer.core import Spec, Transitions
+from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.learners.rwt_memory import coordinates, moments, spread
+from jaxrl_transfer.learners.rwt_replay import ReplayLearner, ReplayState
+from jaxrl_transfer.ops.empirical import merge_moments
+from jaxrl_transfer.pytree import setting
+
+
+class Network(nn.Module):
+    """A ReLU network whose output starts at zero."""
+
+    hidden: tuple[int, ...]
+    actions: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for width in self.hidden:
+            x = nn.relu(nn.Dense(width, bias_init=nn.initializers.normal(0.5))(x))
+        return nn.Dense(self.actions, kernel_init=nn.initializers.zeros)(x)
+
+
+class DQNState(ReplayState):
+    """Attributes:
+    mean, variance: [d] of the coordinates of all observations in the memory.
+    """
+
+    mean: Array
+    variance: Array
+
+
+class RWTDQN(ReplayLearner):
+    """Re-weighted targeting with a network for each stage, replay, and epsilon-greedy actions."""
+
+    hidden: tuple[int, ...] = setting(
+        (128,), doc="The baseline's hidden layers.", static=True, least=1, most=8192
+    )
+    correction_hidden: tuple[int, ...] = setting(
+        (32,), doc="The correction's; [] makes it linear.", static=True, least=1, most=8192
+    )
+    step_input: bool = setting(True, doc="Give the networks the step too.", static=True)
+    standardise: bool = setting(True, doc="Scale inputs by their running moments.", static=True)
+    discount: float = setting(0.99, doc="The paper's gamma.", above=0, most=1)
+
+    @property
+    def sees_step(self) -> bool:
+        return self.step_input
+
+    def init(self, key: Array, spec: Spec, sources: Transitions) -> DQNState:
+        if spec.by_stage and not self.step_input:
+            raise UserError("This task differs by stage, so it needs step_input = true.")
+        shared = self.shared_fields(spec, sources)
+        memory = shared["memory"]
+        mean, variance = moments(coordinates(spec.features, memory.obs), memory.weight.sum(0))
+        state = DQNState(
+            **shared, params=None, lagged=None, optimiser=None, mean=mean, variance=variance
+        )
+        example = self.inputs(state, memory.obs[:1], memory.step[:1])
+        *keys, train_key = jax.random.split(key, 3)
+        parts = ("baseline", "correction")[: 1 + self.corrects(memory)]
+        params = {
+            part: self._network(spec, part).init(key, example)
+            for part, key in zip(parts, keys, strict=False)
+        }
+        return self.pretrained(train_key, state.replace(params=params))
+
+    def update(self, key: Array, state: DQNState, episode: Transitions) -> DQNState:
+        return super().update(key, self._with_moments(state, episode), episode)
+
+    def add_sources(self, state: DQNState, sources: Transitions) -> DQNState:
+        if not state.memory.sources:
+            return state
+        return super().add_sources(self._with_moments(state, sources.flatten()), sources)
+
+    def inputs(self, state: DQNState, obs: Array, h: Array) -> Array:
+        spec = state.spec
+        if spec.num_states and spec.features is None:
+            x = jax.nn.one_hot(obs, spec.num_states)
+        else:
+            x = coordinates(spec.features, obs)
+            if self.standardise:
+                x = (x - state.mean) / spread(state.mean, state.variance)
+        return jnp.column_stack([x, (2 * h + 1) / spec.horizon - 1]) if self.step_input else x
+
+    def outputs(self, state: DQNState, part: str, params: Any, inputs: Array) -> Array:
+        return jnp.asarray(self._network(state.spec, part).apply(params, inputs))
+
+    def _network(self, spec: Spec, part: str) -> Network:
+        hidden = self.hidden if part == "baseline" else self.correction_hidden
+        return Network(hidden, spec.num_actions)
+
+    def _with_moments(self, state: DQNState, rows: Transitions) -> DQNState:
+        added = rows.weight.sum()
+        share = added / jnp.maximum(added + state.memory.totals.sum(), 1)
+        new = moments(coordinates(state.spec.features, rows.obs), rows.weight)
+        mean, variance = merge_moments(state.mean, state.variance, *new, share)
+        return state.replace(mean=mean, variance=variance)

@@ -1,0 +1,93 @@
+"""Kernels on points [N, d]. A sequence of kernels stands for their sum."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import chex
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.pytree import PyTree, setting
+
+Kind = Literal[
+    "squared-exponential",
+    "matern-1/2",
+    "matern-3/2",
+    "matern-5/2",
+    "linear",
+    "one-hot",
+    "constant",
+]
+WITHOUT_LENGTH = ("one-hot", "constant")
+
+
+class Kernel(PyTree):
+    """One term of a sum. A learner fits what is left out; `gram` takes it as 1."""
+
+    kind: Kind = setting("squared-exponential", doc="The kernel's family.", static=True)
+    length: float | tuple[float, ...] | None = setting(
+        None, doc="Length scale, or one for each coordinate.", above=0
+    )
+    variance: float | None = setting(None, doc="Multiplies the kernel.", above=0)
+
+    def validate(self) -> None:
+        if self.kind in WITHOUT_LENGTH and self.length is not None:
+            raise UserError(f"A {self.kind} kernel has no length.")
+
+
+def gram(kernel: Kernel | Sequence[Kernel], x: Array, y: Array) -> Array:
+    """[N, M] kernel values between points `x` [N, d] and `y` [M, d]."""
+    chex.assert_rank([x, y], 2)
+    return _evaluate(kernel, x[:, None], y[None])
+
+
+def gram_diagonal(kernel: Kernel | Sequence[Kernel], x: Array) -> Array:
+    """[N] the kernel's value between each point and itself."""
+    chex.assert_rank(x, 2)
+    return _evaluate(kernel, x, x)
+
+
+def squared_distance(x: Array, y: Array) -> Array:
+    """Over the last axis, by differences: |x|^2 - 2xy + |y|^2 is noise far from the origin."""
+    return _total((x - y) ** 2)
+
+
+def _total(terms: Array) -> Array:
+    # XLA vectorises a few whole-array additions, but not a reduction over a short last axis.
+    if terms.shape[-1] > 8:
+        return terms.sum(-1)
+    return sum((terms[..., i] for i in range(1, terms.shape[-1])), terms[..., 0])
+
+
+def _evaluate(kernel: Kernel | Sequence[Kernel], x: Array, y: Array) -> Array:
+    first, *rest = (
+        (1.0 if term.variance is None else term.variance) * _correlation(term, x, y)
+        for term in ([kernel] if isinstance(kernel, Kernel) else kernel)
+    )
+    return sum(rest, first)
+
+
+def _correlation(term: Kernel, x: Array, y: Array) -> Array:
+    if term.kind == "one-hot":
+        return (x == y).all(-1).astype(float)
+    if term.kind == "constant":
+        return jnp.ones(jnp.broadcast_shapes(x.shape, y.shape)[:-1])
+    length = jnp.asarray(1.0 if term.length is None else term.length, float)
+    if length.shape not in ((), x.shape[-1:]):
+        raise UserError(f"A kernel has {length.size} lengths for {x.shape[-1]} coordinates.")
+    if term.kind == "linear":
+        return _total((x / length) * (y / length))
+    # The cap keeps infinity times zero out of the Matérn forms.
+    squared = jnp.minimum(_total(((x - y) / length) ** 2), 1e6)
+    if term.kind == "squared-exponential":
+        return jnp.exp(-squared / 2)
+    if term.kind == "matern-1/2":
+        return jnp.exp(-jnp.sqrt(squared))
+    if term.kind == "matern-3/2":
+        r = jnp.sqrt(3 * squared)
+        return (1 + r) * jnp.exp(-r)
+    if term.kind == "matern-5/2":
+        r = jnp.sqrt(5 * squared)
+        return (1 + r + r**2 / 3) * jnp.exp(-r)
+    raise UserError(f"Unknown kernel {term.kind!r}.")
