@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from jaxrl_transfer.cli import listing, sweeps
+from jaxrl_transfer.cli import listing, logs, sweeps
 from jaxrl_transfer.errors import UserError
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app = typer.Typer(
 app.command()(sweeps.sweep)
 app.command()(sweeps.report)
 app.command("list")(listing.list_names)
+app.command()(logs.shift)
+app.command()(logs.fit)
 
 
 def _print_version(wanted: bool) -> None:

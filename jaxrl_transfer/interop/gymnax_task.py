@@ -1,6 +1,5 @@
 """gymnax environments, run inside the jitted loop."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -20,30 +19,36 @@ from jaxrl_transfer.pytree import setting, static
 class GymnaxEnv(Env):
     """A gymnax environment with flat observations. The horizon is its only time limit."""
 
+    params: dict[str, Array]
     id: str = static()
     horizon: int = static()
     num_actions: int = static()
     num_states: int | None = static()
     obs_shape: tuple[int, ...] = static()
-    params: Any
 
     @property
     def spec(self) -> Spec:
         return Spec(self.horizon, self.num_actions, self.num_states, self.obs_shape)
 
     def reset(self, key: Array) -> tuple[Any, Array]:
-        obs, state = _make(self.id).reset_env(key, self.params)
+        obs, state = _make(self.id).reset_env(key, self._env_params)
         return state, self._flat(obs)
 
     def step(
         self, key: Array, state: Any, action: Array, h: Array
     ) -> tuple[Any, Array, Array, Array]:
         # `step_env` is `step` without the auto-reset, which would hide the last observation.
-        obs, moved, reward, terminated, _ = _make(self.id).step_env(key, state, action, self.params)
+        obs, moved, reward, terminated, _ = _make(self.id).step_env(
+            key, state, action, self._env_params
+        )
         terminated = jnp.asarray(terminated, bool).reshape(())
         # Steps after the end are padding. Holding the state keeps them from overflowing.
         state = jax.tree.map(lambda old, new: jnp.where(terminated, old, new), state, moved)
         return state, self._flat(obs), jnp.asarray(reward, float).reshape(()), terminated
+
+    @property
+    def _env_params(self) -> Any:
+        return _make(self.id).default_params.replace(**self.params)
 
     def _flat(self, obs: Array) -> Array:
         return jnp.asarray(obs, jnp.int32 if self.num_states else float).reshape(self.obs_shape)
@@ -71,7 +76,8 @@ class GymnaxTask(Task):
         env = _make(self.id)
         from gymnax.environments import spaces
 
-        params = self._params(env.default_params, changes)
+        values = self._values(env.default_params, changes)
+        params = env.default_params.replace(**values)
         actions, observations = env.action_space(params), env.observation_space(params)
         if not isinstance(actions, spaces.Discrete):
             raise UserError(f"{self.id} has continuous actions. Learners need discrete ones.")
@@ -80,32 +86,29 @@ class GymnaxTask(Task):
             raise UserError(f"{self.id} has nested observations. Learners need one array.")
         finite = isinstance(observations, spaces.Discrete) and obs.size == 1
         sizes = (int(observations.n), ()) if finite else (None, (math.prod(obs.shape),))
-        return GymnaxEnv(
-            self.id, self.horizon, int(actions.n), *sizes, jax.tree.map(jnp.asarray, params)
-        )
+        leaves = {name: jnp.asarray(value) for name, value in values.items()}
+        return GymnaxEnv(leaves, self.id, self.horizon, int(actions.n), *sizes)
 
-    def _params(self, defaults: Any, changes: Mapping[str, Any]) -> Any:
-        known = {
-            field.name: getattr(defaults, field.name) for field in dataclasses.fields(defaults)
-        }
-        values = {"max_steps_in_episode": max(self.horizon, known["max_steps_in_episode"] or 0)}
+    def _values(self, defaults: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Every numeric parameter. A plain table of them is what the sweep hashes."""
+        paths = jax.tree.leaves_with_path(defaults)
+        values = {path[0].name: leaf for path, leaf in paths if len(path) == 1}
+        limit = "max_steps_in_episode"
+        values[limit] = max(self.horizon, values.get(limit, 0))
         for name, value in changes.items():
-            if name not in known:
-                raise unknown(f"parameter of {self.id}:", name, known)
-            values[name] = _like(known[name], value, f"{self.id}'s {name}")
-        if values["max_steps_in_episode"] < self.horizon:
-            raise UserError(
-                "The task's horizon is the time limit. Set it, not max_steps_in_episode."
-            )
-        params = defaults.replace(**values)
+            if name not in values:
+                raise unknown(f"parameter of {self.id}:", name, values)
+            values[name] = _like(values[name], value, f"{self.id}'s {name}")
+        if values[limit] < self.horizon:
+            raise UserError(f"The task's horizon is the time limit. Set it, not {limit}.")
         if self.id == "CartPole-v1":
             # Its dynamics read these two, which gymnax does not derive from the masses and length.
             derived = {
-                "total_mass": params.masscart + params.masspole,
-                "polemass_length": params.masspole * params.length,
+                "total_mass": values["masscart"] + values["masspole"],
+                "polemass_length": values["masspole"] * values["length"],
             }
-            params = params.replace(**(derived | values))
-        return params
+            values |= {name: value for name, value in derived.items() if name not in changes}
+        return values
 
 
 def _like(default: Any, value: Any, key: str) -> Any:

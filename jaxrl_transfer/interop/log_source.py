@@ -1,0 +1,126 @@
+"""Logs as the source data of a run, and collected source data as logs."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from jaxrl_transfer.core import Env, Source, Task, Transitions
+from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.interop.logs import read_log, to_rows
+from jaxrl_transfer.loop import Stream, stream_key
+from jaxrl_transfer.pytree import setting
+from jaxrl_transfer.storage import write_atomically
+from jaxrl_transfer.tables import csv_bytes
+
+MOST_SAVED_ROWS = 100_000_000
+
+
+class StoredRows(Source):
+    """Rows [M, N] that every seed shares."""
+
+    rows: Transitions
+
+    def collect(self, key: Array, sources: Env | None) -> Transitions:
+        return jax.tree.map(jnp.asarray, self.rows)
+
+
+class LogSource(Source):
+    """Your own logs, one for each source."""
+
+    logs: tuple[Path | pd.DataFrame, ...] = setting(
+        doc='CSV, Parquet or npz files, or "minari:ID".', static=True
+    )
+    states: tuple[str | int, ...] | None = setting(
+        None, doc="The logs' name for each of the task's states, in order.", static=True
+    )
+    actions: tuple[str | int, ...] | None = setting(None, doc="The same for actions.", static=True)
+
+    def validate(self) -> None:
+        if not self.logs:
+            raise UserError("logs must list at least one log.")
+
+    def load(self, task: Task) -> StoredRows:
+        spec = jax.eval_shape(lambda task: task.build(jax.random.key(0))[0].spec, task)
+        logs = [read_log(log) for log in self.logs]
+        return StoredRows(to_rows(logs, spec, self.states, self.actions))
+
+
+def collect_logs(task: Task, source: Source, seed: int = 0) -> list[pd.DataFrame]:
+    """The source data that a run with this seed starts with, as a log for each source."""
+
+    @jax.jit
+    def collect(task: Task, source: Source) -> Transitions:
+        _, sources = jax.tree.map(jnp.asarray, task.build(stream_key(seed, Stream.TASK)))
+        return source.collect(stream_key(seed, Stream.SOURCE), sources)
+
+    task = task.load()
+    rows = jax.device_get(collect(task, source.load(task)))
+    return [to_frame(jax.tree.map(lambda x, m=m: x[m], rows)) for m in range(len(rows.weight))]
+
+
+def to_frame(rows: Transitions) -> pd.DataFrame:
+    """Rows [N] as a log with one row for each visit.
+
+    A merged row has kept only the mean and variance of its rewards. Where they varied, its visits
+    get two values that have the same mean and variance.
+    """
+    host: Any = jax.device_get(rows)
+    if (total := host.weight.sum(dtype=np.int64)) > MOST_SAVED_ROWS:
+        raise UserError(f"This log would have {total:,} rows; the limit is {MOST_SAVED_ROWS:,}.")
+    visits = jax.tree.map(lambda column: column.repeat(host.weight, axis=0), host)
+    rank = np.arange(total) - (host.weight.cumsum() - host.weight).repeat(host.weight)
+    high = visits.weight // 2
+    ratio = high / (visits.weight - high)
+    offset = np.where(rank < high, np.sqrt(1 / np.where(high, ratio, 1)), -np.sqrt(ratio))
+
+    def state_columns(name: str, obs: np.ndarray) -> dict[str, np.ndarray]:
+        if obs.ndim == 1 and obs.dtype.kind == "i":
+            return {name: obs}
+        entries = obs.reshape(len(obs), int(np.prod(obs.shape[1:]))).T
+        return {f"{name}_{index}": entry for index, entry in enumerate(entries)}
+
+    timing = {} if visits.step is None else {"step": visits.step}
+    if timing and _are_episodes(visits):
+        timing = {"episode": (visits.step == 0).cumsum() - 1, **timing}
+    return pd.DataFrame(
+        {
+            **timing,
+            **state_columns("state", visits.obs),
+            "action": visits.action,
+            "reward": (visits.reward + offset * np.sqrt(visits.reward_variance)).astype(np.float32),
+            **state_columns("next_state", visits.next_obs),
+            "terminated": visits.terminated,
+        }
+    )
+
+
+def _are_episodes(rows: Any) -> bool:
+    """Whether the rows are still whole episodes, one after another, and were not merged."""
+    same = (rows.obs[1:] == rows.next_obs[:-1]).all(tuple(range(1, rows.obs.ndim)))
+    follows = same & (np.diff(rows.step) == 1) & ~rows.terminated[:-1]
+    return bool((follows | (rows.step[1:] == 0)).all() and not rows.step[:1].any())
+
+
+def save_log(log: pd.DataFrame, path: str | Path) -> None:
+    """Write a log as CSV, Parquet or npz, by the path's suffix."""
+    path, file = Path(path), io.BytesIO()
+    match path.suffix.lower():
+        case ".csv":
+            file.write(csv_bytes(log))
+        case ".parquet":
+            log.to_parquet(file, index=False)
+        case ".npz":
+            arrays: Any = {
+                str(name): cells.to_numpy(None if pd.api.types.is_numeric_dtype(cells) else str)
+                for name, cells in log.items()
+            }
+            np.savez_compressed(file, **arrays)
+        case _:
+            raise UserError(f"{path} must end in .csv, .parquet or .npz.")
+    write_atomically(path, file.getvalue())

@@ -1,0 +1,182 @@
+"""A policy for the target from logs, what it is worth, and where more data would help."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from jaxrl_transfer import ops, settings
+from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.interop.log_table import tidy_name
+from jaxrl_transfer.offline.counts import NamedLogs, as_written
+from jaxrl_transfer.ops.mixture import Mixture
+from jaxrl_transfer.ops.planning import Plan
+
+LEVEL = 0.95
+VALUE_DRAWS, REGRET_DRAWS = 400, 100
+MOST_ENTRIES = 50_000_000
+"""Of a table over steps, states and actions."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """Attributes:
+    policy: `step`, `state`, `action`, `value` and `has_data`.
+    values: For each `state` at step 0, its `value`, `low` and `high` (95%), and `has_data`.
+    more_data: Pairs by `gain`: their part of the value that the policy may be missing.
+    value, interval: From the start distribution; None if there is none.
+    dead_ends: How often the logs enter each state that they never leave or mark as an ending.
+    """
+
+    policy: pd.DataFrame
+    values: pd.DataFrame
+    more_data: pd.DataFrame
+    value: float | None
+    interval: tuple[float, float] | None
+    dead_ends: pd.Series
+
+
+def fit(
+    sources: Any,
+    target: Any,
+    horizon: int,
+    *,
+    start: Any = None,
+    by_step: bool = False,
+    exact_names: bool = False,
+) -> Fit:
+    """Plan on the target's posterior, which uses each source only where it agrees with the target.
+
+    Args:
+        sources: A log or a list of them. A log is anything that `read_log` takes.
+        start: The first state. By default, it is distributed as in the first rows of episodes.
+        by_step: Rewards or dynamics depend on the step, so estimate each step apart.
+        exact_names: Accept names that differ only in case, leading zeros or decimal mark.
+    """
+    horizon = settings.checked(horizon, int, "horizon", limits={"least": 1, "most": 10_000})
+    sources = (
+        sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
+    )
+    named = NamedLogs.read(target, sources, exact_names)
+    states, actions = as_written(named.states), as_written(named.actions)
+    if horizon * len(states) * len(actions) > MOST_ENTRIES:
+        raise UserError(
+            f"{horizon:,} steps x {len(states):,} states x {len(actions):,} actions is more than "
+            f"the limit of {MOST_ENTRIES:,}. Shorten the horizon, or group states."
+        )
+    starts = _start_counts(named, start)
+    model = named.model(horizon, by_step)
+    visits, can_act = np.asarray(model.visits), named.can_act()
+    has_data = np.broadcast_to(visits.any((0, 3)), (horizon, len(states)))
+    weights = starts if starts.any() else can_act
+    plan, draws, gain = jax.device_get(_solve(model, weights / weights.sum(), horizon))
+    if not (np.isfinite(plan.values).all() and np.isfinite(draws).all()):
+        raise UserError("The rewards are too large to add up. Express them in larger units.")
+
+    state_values, draws = plan.values * can_act + 0, draws * can_act + 0  # + 0 turns -0 into 0
+    commonest = visits[0].sum((0, 1)).argmax()
+    policy = pd.DataFrame(
+        {
+            "step": np.arange(horizon).repeat(len(states)),
+            "state": np.tile(states, horizon),
+            "action": actions[np.where(has_data, plan.policy, commonest).ravel()],
+            "value": state_values.ravel(),
+            "has_data": has_data.ravel(),
+        }
+    )
+    low, high = _interval(state_values[0], draws)
+    values = pd.DataFrame(
+        {
+            "state": states,
+            "value": state_values[0],
+            "low": low,
+            "high": high,
+            "has_data": has_data[0],
+        }
+    )
+    more_data = named.pairs().assign(
+        source_count=visits[1:].sum((0, 1)).ravel(),
+        target_count=visits[0].sum(0).ravel(),
+        gain=(gain * can_act[:, None]).ravel(),
+    )
+    more_data = more_data[more_data["gain"] > 0]
+    more_data = more_data.sort_values("gain", ascending=False, kind="stable", ignore_index=True)
+    dead_ends = pd.Series(named.entries(), states)[can_act & ~visits.any((0, 1, 3))]
+    value = interval = None
+    if starts.any():
+        value = float(starts @ state_values[0] / starts.sum())
+        # The start distribution is an estimate too, so each draw reweights it.
+        shares = np.random.default_rng(0).dirichlet(starts[starts > 0], len(draws))
+        low, high = _interval(value, (shares * draws[:, starts > 0]).sum(1))
+        interval = float(low), float(high)
+    return Fit(policy, values, more_data, value, interval, dead_ends.sort_values(ascending=False))
+
+
+def _start_counts(named: NamedLogs, start: Any) -> np.ndarray:
+    """[S] from `start`, else the target's episodes, else the sources'. All zero if unknown."""
+    if start is None:
+        target, *sources = (named.tally(log.state, log.first) for log in named.logs)
+        return target if target.any() else sum(sources, target)
+    chosen = named.states == tidy_name(start)
+    if not chosen.any():
+        examples = ", ".join(map(repr, named.states[:8]))
+        raise UserError(f"The start {start!r} is in no log. The states include {examples}.")
+    return chosen.astype(int)
+
+
+def _interval(estimate: Any, draws: np.ndarray) -> tuple[Any, Any]:
+    """The central interval of the draws, stretched if need be to hold the estimate."""
+    low, high = np.quantile(draws, np.array([1 - LEVEL, 1 + LEVEL], draws.dtype) / 2, axis=0)
+    return np.minimum(low, estimate), np.maximum(high, estimate)
+
+
+@jax.jit(static_argnames="horizon")
+def _solve(model: ops.EmpiricalModel, start: Array, horizon: int) -> tuple[Plan, Array, Array]:
+    """The plan, draws [D, S] of its first values, and each pair's gain [S, A]."""
+    value_key, regret_key = jax.random.split(jax.random.key(0))
+    posterior = Mixture.of(model)
+    plan = posterior.plan(horizon)
+    draws = posterior.sample_values(value_key, plan.policy, VALUE_DRAWS)
+    return plan, draws, _regret_by_pair(regret_key, posterior, plan, start)
+
+
+def _regret_by_pair(key: Array, posterior: Mixture, plan: Plan, start: Array) -> Array:
+    """[S, A] the plan's expected regret, shared out among the pairs whose uncertainty causes it.
+
+    In a drawn model, the best policy gains on the plan by visiting more often the pairs that are
+    better than the plan believes, and less often those that are worse (the simulation lemma). So
+    a pair's part is its difference in visits times its error.
+    """
+    horizon = len(plan.policy)
+    following = jnp.concatenate([plan.values[1:], jnp.zeros_like(plan.values[:1])])
+
+    def backed_up(dynamics: ops.Dynamics, rewards: Array) -> Array:
+        steps = jnp.arange(horizon), following
+        return rewards + jax.lax.map(lambda step: dynamics.expect(*step).T, steps)
+
+    # An untried action that looks better than the plan's is believed no better than it.
+    believed = jnp.minimum(backed_up(*posterior.mean()), plan.values[..., None])
+
+    def add_draw(totals: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
+        dynamics, rewards = posterior.sample(key)
+        best = ops.backward_induction(dynamics, rewards, horizon).policy
+
+        def regret(rewards: Array) -> Array:
+            ideal, own = (ops.evaluate_policy(dynamics, rewards, x)[0] for x in (best, plan.policy))
+            return (start * (ideal - own)).sum()
+
+        # A value's gradient in the rewards is the chance of each visit.
+        staged = jnp.broadcast_to(rewards, believed.shape)
+        extra_visits = jax.grad(regret)(staged)
+        parts = (extra_visits * (backed_up(dynamics, rewards) - believed)).sum(0)
+        return (totals[0] + parts, totals[1] + (extra_visits * staged).sum()), None
+
+    zero = jnp.zeros(believed.shape[1:]), jnp.zeros(())
+    (parts, regret), _ = jax.lax.scan(add_draw, zero, jax.random.split(key, REGRET_DRAWS))
+    parts = jnp.maximum(parts, 0)
+    return jnp.where(parts > 0, parts / parts.sum() * jnp.maximum(regret, 0) / REGRET_DRAWS, 0)
