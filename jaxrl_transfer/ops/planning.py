@@ -45,6 +45,7 @@ def backward_induction(
 def evaluate_policy(transitions: Array | Dynamics, rewards: Array, policy: Array) -> Array:
     """[H, S] undiscounted values of a deterministic `policy` [H, S]."""
     dynamics = Dynamics.of(transitions)
+    policy = jnp.asarray(policy)
     horizon, states = policy.shape
 
     def backup(values: Array, h: Array, reward: Array) -> tuple[Array, Array]:
@@ -64,7 +65,7 @@ def scan_stages(
     """Scan `backup(carry, h, *tables)` from the last step to the first, giving it tables [A, S]."""
     pairs = dynamics.edges.pairs[1:]
     chex.assert_shape(tables, (..., *pairs))
-    staged = [jnp.reshape(table, (-1, *pairs)).mT for table in tables]
+    staged = [jnp.asarray(table).reshape(-1, *pairs).mT for table in tables]
     chex.assert_shape([*staged, dynamics.ended], ({1, horizon}, ...))
 
     def step(carry: Any, h: Array) -> tuple[Any, Any]:
