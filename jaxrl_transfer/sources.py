@@ -1,5 +1,6 @@
 """Ways to collect data from a task's sources. Each runs all M sources under one `vmap`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.learners.reward_free import RewardFree
 from jaxrl_transfer.learners.tabular import table_policy
 from jaxrl_transfer.loop import rollout
-from jaxrl_transfer.ops.empirical import merge_moments
+from jaxrl_transfer.ops.empirical import add_rewards, merge_moments
 from jaxrl_transfer.pytree import setting
 
 MOST_EPISODES = 10_000_000
@@ -53,11 +54,10 @@ class Uniform(GrowingSource):
 
     def collect(self, key: Array, sources: Env | None) -> Transitions:
         def collect_one(key: Array, env: Env) -> Transitions:
-            if not _worth_merging(env, self.episodes):
-                return _uniform_episodes(key, env, jnp.arange(self.episodes)).flatten()
-            return _record(
-                env, self.episodes, lambda _, index: (None, _uniform_episode(key, env, index)), None
-            )
+            def play(state: None, numbers: Array) -> tuple[None, Transitions]:
+                return state, _uniform_episodes(key, env, numbers)
+
+            return _record(env, self.episodes, play, None)
 
         return _each_source(collect_one, key, sources)
 
@@ -85,7 +85,7 @@ class RewardFreeSource(GrowingSource):
             # The task has no more edges than this, so the explorer's lists cannot fill.
             spec = mdp.spec.replace(capacity=mdp.successor[0].size)
             state = explorer.init(jax.random.fold_in(key, 0), spec, Transitions.empty(spec, (0, 0)))
-            return _record(mdp, self.episodes, play, state)
+            return _record(mdp, self.episodes, functools.partial(jax.lax.scan, play), state)
 
         return _each_source(collect_one, key, sources)
 
@@ -107,17 +107,22 @@ class EveryPair(GrowingSource):
             shape = (*mdp.spec.table_shape, 1)
             covered = jax.random.bernoulli(jax.random.fold_in(key, 0), self.coverage, shape)
 
-            def sample(index: Array, tallies: tuple[Array, ...]) -> tuple[Array, ...]:
+            def sample(index: Array, rows: Transitions) -> Transitions:
                 edge_key, noise_key = jax.random.split(jax.random.fold_in(key, index + 1))
                 passed = cumulative > jax.random.uniform(edge_key, shape)
                 drawn = jnp.diff(passed, prepend=False) & covered
                 reward = mdp.reward
                 if mdp.reward_noise is not None:
                     reward += mdp.reward_noise * jax.random.normal(noise_key, shape)
-                return _tally(*tallies, drawn.astype(jnp.int32), reward)
+                weight = rows.weight + drawn
+                share = drawn / jnp.maximum(weight, 1)
+                mean, variance = merge_moments(
+                    rows.reward, rows.reward_variance, reward, 0.0, share
+                )
+                return rows.replace(weight=weight, reward=mean, reward_variance=variance)
 
-            rows = _edge_rows(mdp, len(mdp.successor))
-            rows = _with_tallies(rows, jax.lax.fori_loop(0, self.samples, sample, _tallies(rows)))
+            rows = jax.lax.fori_loop(0, self.samples, sample, _edge_rows(mdp, len(mdp.successor)))
+            rows = jax.tree.map(jnp.ravel, rows)
             return rows if mdp.spec.by_stage else rows.replace(step=None)
 
         return _each_source(collect_one, key, sources)
@@ -142,43 +147,40 @@ def _tabular(env: Env, method: str) -> TabularMDP:
     return env
 
 
-def _uniform_episode(key: Array, env: Env, index: Array) -> Transitions:
-    env_key, action_key = jax.random.split(jax.random.fold_in(key, index))
-    actions = jax.random.randint(action_key, (env.spec.horizon,), 0, env.spec.num_actions)
-    return rollout(env_key, env, lambda obs, h: actions[h])
+def _uniform_episodes(key: Array, env: Env, numbers: Array) -> Transitions:
+    def play(number: Array) -> Transitions:
+        env_key, action_key = jax.random.split(jax.random.fold_in(key, number))
+        actions = jax.random.randint(action_key, (env.spec.horizon,), 0, env.spec.num_actions)
+        return rollout(env_key, env, lambda obs, h: actions[h])
 
-
-def _uniform_episodes(key: Array, env: Env, indices: Array) -> Transitions:
-    return jax.vmap(lambda index: _uniform_episode(key, env, index))(indices)
-
-
-def _worth_merging(env: Env, episodes: int) -> bool:
-    """Whether a row for each edge and step is fewer rows than one for each visit."""
-    return isinstance(env, TabularMDP) and math.prod(env.successor.shape[1:]) < episodes
+    return jax.vmap(play)(numbers)
 
 
 def _record(
     env: Env, episodes: int, play: Callable[[Any, Array], tuple[Any, Transitions]], state: Any
 ) -> Transitions:
-    """The rows of `episodes` calls of `play`, merged by edge if that makes them fewer."""
-    if not _worth_merging(env, episodes):
-        return jax.lax.scan(play, state, jnp.arange(episodes))[1].flatten()
-    assert isinstance(env, TabularMDP)
-    edges = _edge_rows(env, env.horizon)
+    """The rows of episodes from `play(state, numbers)`, merged by edge if that makes them fewer."""
+    if not isinstance(env, TabularMDP) or episodes <= env.successor[0].size:
+        return play(state, jnp.arange(episodes))[1].flatten()
+    # A block has about as many rows as the result, so memory does not grow with the episodes.
+    blocks = math.ceil(episodes / env.successor[0].size)
+    size = math.ceil(episodes / blocks)
 
-    def add_row(tallies: tuple[Array, ...], row: Transitions) -> tuple[tuple[Array, ...], None]:
-        pair = row.step, row.obs, row.action
-        same = (edges.next_obs[pair] == row.next_obs) & (edges.terminated[pair] == row.terminated)
-        edge = *pair, same.argmax()
-        added = _tally(*(tally[edge] for tally in tallies), row.weight, row.reward)
-        return tuple(t.at[edge].set(x) for t, x in zip(tallies, added, strict=True)), None
+    def add_block(block: Array, carry: tuple[Any, Transitions]) -> tuple[Any, Transitions]:
+        state, edges = carry
+        numbers = block * size + jnp.arange(size)
+        state, rows = play(state, numbers)
+        rows = rows.replace(weight=rows.weight * (numbers < episodes)[:, None]).flatten()
+        assert rows.step is not None
+        pair = rows.step, rows.obs, rows.action
+        same = edges.next_obs[pair] == rows.next_obs[:, None]
+        edge = *pair, (same & (edges.terminated[pair] == rows.terminated[:, None])).argmax(1)
+        weight = edges.weight.at[edge].add(rows.weight)
+        moments = add_rewards(edges.reward, edges.reward_variance, edges.weight, weight, edge, rows)
+        return state, edges.replace(weight=weight, reward=moments[0], reward_variance=moments[1])
 
-    def add_episode(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        state, rows = play(carry[0], index)
-        return state, jax.lax.scan(add_row, carry[1], rows)[0]
-
-    _, tallies = jax.lax.fori_loop(0, episodes, add_episode, (state, _tallies(edges)))
-    return _with_tallies(edges, tallies)
+    _, edges = jax.lax.fori_loop(0, blocks, add_block, (state, _edge_rows(env, env.horizon)))
+    return jax.tree.map(jnp.ravel, edges)
 
 
 def _edge_rows(mdp: TabularMDP, steps: int) -> Transitions:
@@ -192,21 +194,3 @@ def _edge_rows(mdp: TabularMDP, steps: int) -> Transitions:
         next_obs=jnp.broadcast_to(mdp.successor, shape),
         terminated=jnp.broadcast_to(mdp.terminated, shape),
     )
-
-
-def _tallies(rows: Transitions) -> tuple[Array, ...]:
-    return rows.weight, rows.reward, rows.reward_variance
-
-
-def _with_tallies(rows: Transitions, tallies: tuple[Array, ...]) -> Transitions:
-    weight, reward, variance = tallies
-    rows = rows.replace(weight=weight, reward=reward, reward_variance=variance)
-    return jax.tree.map(jnp.ravel, rows)
-
-
-def _tally(
-    weight: Array, mean: Array, variance: Array, visits: Array, reward: Array
-) -> tuple[Array, ...]:
-    """A row's weight and reward moments after `visits` more, each paying `reward`."""
-    weight += visits
-    return weight, *merge_moments(mean, variance, reward, 0.0, visits / jnp.maximum(weight, 1))

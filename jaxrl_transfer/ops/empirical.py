@@ -89,17 +89,9 @@ class EmpiricalModel(PyTree):
         if not rows.weight.size:
             return self
         model, pair = self._count(data_set, rows)
-        added = model.visits - self.visits
-
-        def average(values: Array) -> Array:
-            terms = jnp.where(rows.weight > 0, rows.weight * values, 0)
-            return jnp.zeros_like(self.reward).at[pair].add(terms) / jnp.maximum(added, 1)
-
-        mean = average(rows.reward)
-        mean += average(rows.reward - mean[pair])  # removes the rounding of a long float32 sum
-        variance = average(rows.reward_variance + (rows.reward - mean[pair]) ** 2)
-        share = added / jnp.maximum(model.visits, 1)
-        mean, variance = merge_moments(self.reward, self.reward_variance, mean, variance, share)
+        mean, variance = add_rewards(
+            self.reward, self.reward_variance, self.visits, model.visits, pair, rows
+        )
         return model.replace(reward=mean, reward_variance=variance)
 
     def _count(self, data_set: int | Array, rows: Transitions) -> tuple[Self, tuple[Array, ...]]:
@@ -118,6 +110,27 @@ class EmpiricalModel(PyTree):
             endings=self.endings.at[pair].add(rows.weight - moved),
             visits=self.visits.at[pair].add(rows.weight),
         ), pair
+
+
+def add_rewards(
+    mean: Array,
+    variance: Array,
+    before: Array,
+    after: Array,
+    index: tuple[Array, ...],
+    rows: Transitions,
+) -> tuple[Array, Array]:
+    """Tables of reward moments with `rows` added at `index`, given the counts before and after."""
+    added = after - before
+
+    def average(values: Array) -> Array:
+        terms = jnp.where(rows.weight > 0, rows.weight * values, 0)
+        return jnp.zeros_like(mean).at[index].add(terms) / jnp.maximum(added, 1)
+
+    new_mean = average(rows.reward)
+    new_mean += average(rows.reward - new_mean[index])  # removes a long float32 sum's rounding
+    new_variance = average(rows.reward_variance + (rows.reward - new_mean[index]) ** 2)
+    return merge_moments(mean, variance, new_mean, new_variance, added / jnp.maximum(after, 1))
 
 
 def merge_moments(
