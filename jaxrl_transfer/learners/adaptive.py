@@ -1,4 +1,4 @@
-"""The default learner: posterior sampling that weighs each source pair by pair."""
+"""The default learner: optimistic posterior sampling that weighs each source pair by pair."""
 
 import jax
 import jax.numpy as jnp
@@ -7,32 +7,94 @@ from jax import Array
 from jaxrl_transfer import ops
 from jaxrl_transfer.core import Policy, Spec, Transitions
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
-from jaxrl_transfer.ops.mixture import Mixture
+from jaxrl_transfer.ops.mixture import Mixture, source_agreement
+from jaxrl_transfer.ops.planning import greedy, scan_stages, tie_order
+from jaxrl_transfer.ops.posterior import Prior
+from jaxrl_transfer.ops.sampling import uniforms
+from jaxrl_transfer.pytree import setting
+
+SURE = 0.95
+"""A pair counts as changed above this probability."""
+
+
+class AdaptiveState(TabularState):
+    """The further fields are those of the `Mixture` behind the policy."""
+
+    prior: Prior
+    agreement: Array
+    probability: Array
+
+    @property
+    def posterior(self) -> Mixture:
+        return Mixture(self.model, self.prior, self.agreement, self.probability)
 
 
 class Adaptive(TabularLearner):
-    """Uses each source where the target's data agrees with it. Nothing to tune."""
+    """Uses each source at the pairs where the target's data agrees with it. Needs no tuning."""
 
-    def init(self, key: Array, spec: Spec, sources: Transitions) -> TabularState:
-        return self._plan(
-            key, TabularState.create(key, spec, ops.EmpiricalModel.create(spec, sources))
+    optimism: float = setting(
+        0.2, doc="Made-up visits of each pair that lead to the best state.", above=0
+    )
+    patience: float = setting(
+        20.0, doc="Episodes over which the doubt in an unchecked pair builds up.", above=0
+    )
+
+    def init(self, key: Array, spec: Spec, sources: Transitions) -> AdaptiveState:
+        model = ops.EmpiricalModel.create(spec, sources)
+        agreement = source_agreement(model, spec.reward_bounds)
+        state = AdaptiveState.create(
+            key, spec, model, prior=None, agreement=agreement, probability=None
+        )
+        return self._replan(key, state)
+
+    def update(self, key: Array, state: AdaptiveState, episode: Transitions) -> AdaptiveState:
+        return self._replan(key, state.observe(episode))
+
+    def add_sources(self, state: AdaptiveState, sources: Transitions) -> AdaptiveState:
+        model = state.model.add_sources(sources)
+        agreement = source_agreement(model, state.spec.reward_bounds)
+        return state.replace(model=model, agreement=agreement)
+
+    def _replan(self, key: Array, state: AdaptiveState) -> AdaptiveState:
+        posterior = Mixture.of(state.model, state.spec.reward_bounds, state.agreement)
+        policy = self._explore(key, posterior, state.starts.sum(), state.spec.horizon)
+        return state.replace(
+            policy=policy, prior=posterior.prior, probability=posterior.probability
         )
 
-    def update(self, key: Array, state: TabularState, episode: Transitions) -> TabularState:
-        return self._plan(key, state.observe(episode))
+    def _explore(self, key: Array, posterior: Mixture, episodes: Array, horizon: int) -> Array:
+        """[H, S] the best policy for drawn dynamics and mean rewards, both made optimistic."""
+        dynamics_key, bonus_key = jax.random.split(key)
+        dynamics = posterior.bootstrap(dynamics_key)
+        jump, bonus = posterior.ignorance(self.optimism, posterior.prior.reward_weight)
+        # A change for the better shows only if the pair is tried. That is worth more the longer
+        # the run, so the bonus of an untried pair grows until it is, and cheap checks come first.
+        doubt = jnp.minimum(1, posterior.novel * episodes / self.patience)
+        bonus = jnp.where(posterior.model.visits[0] > 0, bonus, jnp.maximum(bonus, doubt))
+        _, states, actions = posterior.model.edges.pairs
+        order, uniform = tie_order(None, states, actions), uniforms(bonus_key, (actions, states))
 
-    def posterior(self, state: TabularState) -> Mixture:
-        return Mixture.of(state.model, state.spec.reward_bounds)
+        def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Array]:
+            reward, bonus, jump = tables
+            # Drawn afresh at each step, or a whole episode would go to trying one pair.
+            reward -= bonus * jnp.log(uniform(h))
+            q = reward + (1 - jump) * dynamics.expect(h, values) + jump * values.max()
+            return greedy(q, order)[:2]
 
-    def _plan(self, key: Array, state: TabularState) -> TabularState:
-        plan = ops.backward_induction(*self.posterior(state).sample(key), state.spec.horizon)
-        return state.replace(policy=plan.policy)
+        tables = posterior.mean_reward, bonus * posterior.prior.headroom / 2, jump
+        return scan_stages(backup, jnp.zeros(states), dynamics, horizon, *tables)[1]
 
-    def add_sources(self, state: TabularState, sources: Transitions) -> TabularState:
-        return state.replace(model=state.model.add_sources(sources))
+    def recommend(self, state: AdaptiveState) -> Policy:
+        return table_policy(state.posterior.plan(state.spec.horizon).policy)
 
-    def recommend(self, state: TabularState) -> Policy:
-        return table_policy(self.posterior(state).plan(state.spec.horizon).policy)
+    def value_interval(self, key: Array, state: AdaptiveState, level: float = 0.9) -> Array:
+        """[2] credible interval for the value of the recommended policy."""
+        policy = state.posterior.plan(state.spec.horizon).policy
+        return state.posterior.value_interval(key, policy, state.start, level)
 
-    def changed(self, state: TabularState) -> Array:
-        return self.posterior(state).changed.min(0, initial=1).max(0)
+    def changed(self, state: AdaptiveState) -> Array | None:
+        return state.posterior.novel.max(0) if len(state.model.visits) > 1 else None
+
+    def diagnostics(self, key: Array, state: AdaptiveState) -> dict[str, Array]:
+        changed = self.changed(state)
+        return {} if changed is None else {"flagged": (changed > SURE).sum()}

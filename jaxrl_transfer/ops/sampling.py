@@ -1,40 +1,56 @@
-"""A gamma sampler that works on whole arrays. `jax.random.gamma` loops over their entries."""
+"""Random draws that are cheap enough to make for every edge in every episode.
+
+Each draw is a keyed hash of its index, since on a CPU Threefry would cost more than all the rest.
+Lengthening an array's last axis leaves its earlier draws as they were.
+"""
+
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
-def gamma(key: Array, concentration: Array) -> Array:
-    """Gamma draws of unit scale by Marsaglia and Tsang's rejection method. Concentration 0 gives 0.
-
-    Lengthening the last axis leaves the earlier draws as they were.
-    """
-    shape = concentration.shape
-    index = jnp.arange(concentration.size, dtype=jnp.uint32).reshape(shape[::-1]).T
+def uniforms(key: Array, shape: tuple[int, ...]) -> Callable[[ArrayLike], Array]:
+    """A function that gives, for each whole number, independent draws strictly inside (0, 1)."""
+    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape[::-1]).T
     first, second = jax.random.bits(key, (2,), jnp.uint32)
 
-    def uniform(number: Array | int) -> Array:
-        # A keyed hash of each entry's index: on a CPU, Threefry would cost more than all the rest.
+    def draw(number: ArrayLike) -> Array:
         bits = _mix(_mix(index + first) ^ _mix(second + _GOLDEN * jnp.uint32(number)))
-        return ((bits >> 9).astype(jnp.int32).astype(concentration.dtype) + 0.5) / 2**23
+        return ((bits >> 9).astype(jnp.int32) + 0.5).astype(float) / 2**23
 
+    return draw
+
+
+def normal(uniform: Array) -> Array:
+    """Standard normal draws from uniform ones."""
+    return math.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
+
+
+def gamma(key: Array, concentration: Array) -> Array:
+    """Gamma draws by Marsaglia and Tsang's rejection method. A concentration of 0 gives 0.
+
+    It retries whole arrays at once, where `jax.random.gamma` loops over their entries.
+    """
+    uniform = uniforms(key, concentration.shape)
     # The method needs a concentration of 1 or more, and Gamma(a) is Gamma(a + 1) U^(1 / a).
     small = concentration < 1
     d = concentration + small - 1 / 3
-    c = jax.lax.rsqrt(9 * d)
 
     def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         number, draw = carry
-        step = c * np.sqrt(2).item() * jax.lax.erf_inv(2 * uniform(number) - 1)
+        step = normal(uniform(number)) * jax.lax.rsqrt(9 * d)
         accepted = (step > -1) & (jnp.log(uniform(number + 1)) < 3 * d * _log1p_tail(step))
         return number + 2, jnp.where((draw < 0) & accepted, d * (1 + step) ** 3, draw)
 
     wanted = (concentration > 0) & jnp.isfinite(concentration)
-    pending = jnp.uint32(1), jnp.where(wanted, -1, concentration)
+    pending = jnp.uint32(1), jnp.where(wanted, -1, jnp.abs(concentration))
     _, draw = jax.lax.while_loop(lambda carry: (carry[1] < 0).any(), propose, pending)
     return draw * jnp.where(small, jnp.exp(jnp.log(uniform(0)) / concentration), 1)
 

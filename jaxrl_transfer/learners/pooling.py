@@ -1,0 +1,59 @@
+"""What the baselines share: source data counts as target data, at a fixed weight."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_transfer import ops
+from jaxrl_transfer.core import Policy, Spec, Transitions
+from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
+from jaxrl_transfer.ops.mixture import recommended_plan
+from jaxrl_transfer.ops.posterior import Counts, Model
+from jaxrl_transfer.pytree import setting
+
+
+class PoolingLearner(TabularLearner):
+    """A learner that plans anew on the pooled counts before every episode."""
+
+    source_weight: float = setting(
+        0.0, doc="What a source sample is worth: 0 is target-only, 1 pooling.", least=0, most=1
+    )
+
+    def explore(self, key: Array, state: TabularState, counts: Counts) -> Array:
+        """[H, S] the actions of the next episode."""
+        raise NotImplementedError
+
+    def init(self, key: Array, spec: Spec, sources: Transitions) -> TabularState:
+        model = ops.EmpiricalModel.create(spec, sources)
+        return self._replan(key, TabularState.create(key, spec, model))
+
+    def update(self, key: Array, state: TabularState, episode: Transitions) -> TabularState:
+        return self._replan(key, state.observe(episode))
+
+    def add_sources(self, state: TabularState, sources: Transitions) -> TabularState:
+        return state.replace(model=state.model.add_sources(sources))
+
+    def recommend(self, state: TabularState) -> Policy:
+        return table_policy(greedy_policy(self._counts(state), state.spec.horizon))
+
+    def _counts(self, state: TabularState) -> Counts:
+        weights = jnp.full(len(state.model.visits), self.source_weight).at[0].set(1)
+        return Counts.pooled(state.model, weights)
+
+    def _replan(self, key: Array, state: TabularState) -> TabularState:
+        return state.replace(policy=self.explore(key, state, self._counts(state)))
+
+
+def estimate(counts: Counts) -> ops.Dynamics:
+    """The maximum-likelihood dynamics. Unvisited pairs terminate."""
+    share = 1 / jnp.where(counts.visits > 0, counts.visits, 1)
+    ended = jnp.where(counts.visits > 0, counts.endings * share, 1)
+    return ops.Dynamics(counts.edges, counts.moves * counts.edges.spread(share), ended)
+
+
+def greedy_policy(counts: Counts, horizon: int) -> Array:
+    """[H, S] the best policy on the maximum-likelihood model, among the actions with data."""
+    tried = counts.visits > 0
+    # With negative rewards, ending would be a prize: a pair with no data pays a horizon of them.
+    usual = counts.reward.sum() / jnp.maximum(tried.sum(), 1)
+    rewards = jnp.where(tried, counts.reward, horizon * jnp.minimum(usual, 0))
+    return recommended_plan(Model(estimate(counts), rewards), tried, horizon).policy

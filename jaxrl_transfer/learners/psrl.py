@@ -1,0 +1,30 @@
+"""Posterior sampling for reinforcement learning (Osband, Russo and Van Roy, 2013)."""
+
+import jax
+from jax import Array
+
+from jaxrl_transfer import ops
+from jaxrl_transfer.learners.pooling import PoolingLearner
+from jaxrl_transfer.learners.tabular import TabularState
+from jaxrl_transfer.ops import posterior
+from jaxrl_transfer.ops.sampling import normal, uniforms
+from jaxrl_transfer.pytree import setting
+
+
+class PSRL(PoolingLearner):
+    """Plays the best policy of one model drawn from the posterior."""
+
+    concentration: float = setting(0.3, doc="The Dirichlet prior's mass at each pair.", above=0)
+    reward_weight: float = setting(0.1, doc="Visits that the reward prior is worth.", above=0)
+    optimism: float = setting(
+        0.5, doc="The reward prior's mean: 0 is the usual reward, 1 the greatest.", least=0
+    )
+
+    def explore(self, key: Array, state: TabularState, counts: posterior.Counts) -> Array:
+        dynamics_key, reward_key = jax.random.split(key)
+        prior = posterior.Prior.fit(counts, counts, state.spec.reward_bounds, self.reward_weight)
+        prior = prior.replace(reward=prior.reward + self.optimism * prior.headroom)
+        mean, deviation = posterior.reward_posterior(counts, prior)
+        rewards = mean + deviation * normal(uniforms(reward_key, mean.shape)(0))
+        dynamics = posterior.sample_dynamics(dynamics_key, counts, self.concentration)
+        return ops.backward_induction(dynamics, rewards, state.spec.horizon).policy

@@ -1,0 +1,31 @@
+"""The baseline that does not learn."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_transfer import ops
+from jaxrl_transfer.core import Spec, Transitions
+from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.learners.pooling import greedy_policy
+from jaxrl_transfer.learners.tabular import TabularLearner, TabularState
+from jaxrl_transfer.ops.posterior import Counts
+
+
+class SourcePolicy(TabularLearner):
+    """Plays the best policy of the pooled source data, whatever happens in the target."""
+
+    def init(self, key: Array, spec: Spec, sources: Transitions) -> TabularState:
+        if not len(sources.weight):
+            raise UserError("source-policy needs source data. Add a [source] table.")
+        return _replan(TabularState.create(key, spec, ops.EmpiricalModel.create(spec, sources)))
+
+    def update(self, key: Array, state: TabularState, episode: Transitions) -> TabularState:
+        return state
+
+    def add_sources(self, state: TabularState, sources: Transitions) -> TabularState:
+        return _replan(state.replace(model=state.model.add_sources(sources)))
+
+
+def _replan(state: TabularState) -> TabularState:
+    counts = Counts.pooled(state.model, jnp.ones(len(state.model.visits)))
+    return state.replace(policy=greedy_policy(counts, state.spec.horizon))

@@ -1,0 +1,55 @@
+"""UCBVI (Azar, Osband and Munos, 2017) with a Bernstein bonus, scaled for use and not for proof."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_transfer.learners.pooling import PoolingLearner, estimate
+from jaxrl_transfer.learners.tabular import TabularState
+from jaxrl_transfer.ops.planning import greedy, scan_stages, tie_order
+from jaxrl_transfer.ops.posterior import Counts
+from jaxrl_transfer.pytree import setting
+
+
+class UCBVI(PoolingLearner):
+    """Plays the policy that is greedy in an upper bound on the values."""
+
+    bonus_scale: float = setting(0.6, doc="Multiplies a backup's standard error.", least=0)
+    optimism: float = setting(0.1, doc="Over n, the share of the way to the best return.", least=0)
+
+    def explore(self, key: Array, state: TabularState, counts: Counts) -> Array:
+        horizon, dynamics = state.spec.horizon, estimate(counts)
+        _, states, actions = state.spec.table_shape
+        greatest = _greatest_reward(state, counts)
+        visits = jnp.where(counts.visits > 0, counts.visits, 1)
+        pull = jnp.where(counts.visits > 0, self.optimism / visits, 1)
+        order, action_bits = tie_order(key, states, actions), 2 ** actions.bit_length() - 1
+
+        def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Array]:
+            reward, reward_variance, ended, error_scale, pull = tables
+            # Centred first: in float32, E[V^2] - E[V]^2 loses the variance when V is near its cap.
+            centre = values[0]
+            mean = dynamics.expect(h, values - centre) - ended * centre
+            variance = dynamics.expect(h, (values - centre) ** 2) + ended * centre**2 - mean**2
+            error = error_scale * jnp.sqrt(jnp.maximum(variance, 0) + reward_variance)
+            cap = (horizon - h) * greatest
+            shortfall = (1 - pull) * (cap - reward - mean - centre) - error
+            # Capped values tie. A new order at each step tries many of them in one episode.
+            shuffled = (order & ~action_bits) * (2 * h * 0x9E3779 + 1).astype(jnp.int32)
+            return greedy(cap - shortfall.clip(0), shuffled & 0x7FFFFFFF | order & action_bits)[:2]
+
+        tables = (
+            counts.reward,
+            counts.reward_variance,
+            dynamics.ended,
+            self.bonus_scale / jnp.sqrt(visits),
+            jnp.minimum(pull, 1),
+        )
+        return scan_stages(backup, jnp.zeros(states), dynamics, horizon, *tables)[1]
+
+
+def _greatest_reward(state: TabularState, counts: Counts) -> Array:
+    """The declared bound, else the greatest mean in the counts; never below 0."""
+    bounds = state.spec.reward_bounds
+    greatest = counts.reward.max() if bounds is None else bounds[1]
+    # Until some reward has been seen, any positive cap makes unvisited pairs the best.
+    return jnp.where((greatest == 0) & (counts.reward == 0).all(), 1, jnp.maximum(greatest, 0))
