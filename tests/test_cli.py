@@ -70,7 +70,7 @@ def test_a_sweep_and_its_report(capsys, tmp_path):
     ],
 )
 def test_mistakes_are_named_before_any_compile(capsys, monkeypatch, tmp_path, assignment, message):
-    monkeypatch.delattr(program.Program, "executables")
+    monkeypatch.delattr(program.Program, "executable")
     status, output = command(capsys, "sweep", "small.toml", "--set", assignment)
     assert status == 2 and message in output
     assert not (tmp_path / "results").exists()

@@ -1,7 +1,17 @@
 """Functions of arrays that mirror the papers' equations, for use under your own jit and vmap."""
 
+from jaxrl_transfer.ops.alignment import aligned_labels, lemma_radii, residuals
+from jaxrl_transfer.ops.density_ratio import (
+    classifier,
+    effective_sample_size,
+    kliep,
+    matching_weights,
+    shrunk_ratio,
+    ulsif,
+)
 from jaxrl_transfer.ops.edges import Dynamics
 from jaxrl_transfer.ops.empirical import EmpiricalModel
+from jaxrl_transfer.ops.kernels import Kernel, gram, gram_diagonal
 from jaxrl_transfer.ops.mixture import Mixture
 from jaxrl_transfer.ops.optimism import (
     abandons_source,
@@ -13,18 +23,35 @@ from jaxrl_transfer.ops.optimism import (
     value_bounds,
 )
 from jaxrl_transfer.ops.planning import backward_induction, evaluate_policy
+from jaxrl_transfer.ops.ridge import DualRidge, FeatureRidge, TableRidge, nystrom_map
 
 __all__ = [
+    "DualRidge",
     "Dynamics",
     "EmpiricalModel",
+    "FeatureRidge",
+    "Kernel",
     "Mixture",
+    "TableRidge",
     "abandons_source",
+    "aligned_labels",
     "backward_induction",
+    "classifier",
     "confidence_rates",
+    "effective_sample_size",
     "evaluate_policy",
+    "gram",
+    "gram_diagonal",
     "identification_error",
+    "kliep",
+    "lemma_radii",
+    "matching_weights",
+    "nystrom_map",
+    "residuals",
     "shift_test",
+    "shrunk_ratio",
     "total_variation",
+    "ulsif",
     "uncertainty",
     "value_bounds",
 ]

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.extend
@@ -57,8 +57,8 @@ class Program:
 
     def __init__(self, layout: Layout, width: int, capacity: int, device: Any = None) -> None:
         self.layout, self.width, self.capacity = layout, width, capacity
-        self._lock = threading.Lock()
-        self._executables: tuple[Any, Any] | None = None
+        self._locks = {"start": threading.Lock(), "advance": threading.Lock()}
+        self.compiled: dict[str, Any] = {}
         sharding = device and jax.sharding.SingleDeviceSharding(device)
 
         def like(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
@@ -72,12 +72,13 @@ class Program:
         advance = self._over_lanes(self._advance_lane, axes, 0, None, None)
         self._advance = jax.jit(advance).trace(leaves, self.state, *counters)
 
-    def executables(self) -> tuple[Any, Any]:
-        """The compiled start and advance. Threads that arrive together compile them once."""
-        with self._lock:
-            if self._executables is None:
-                self._executables = self._start.lower().compile(), self._advance.lower().compile()
-        return self._executables
+    def executable(self, step: Literal["start", "advance"]) -> Any:
+        """Compiled on first use. Threads that arrive together compile it once."""
+        with self._locks[step]:
+            if step not in self.compiled:
+                traced = self._start if step == "start" else self._advance
+                self.compiled[step] = traced.lower().compile()
+        return self.compiled[step]
 
     def arguments(self, runs: Sequence[Run]) -> list[np.ndarray]:
         columns = zip(*map(jax.tree.leaves, runs), strict=True)
@@ -150,6 +151,10 @@ def program_for(layout: Layout, width: int, capacity: int, device: int = 0) -> P
     return _PROGRAMS[key]
 
 
+def compiled_programs() -> list[Program]:
+    return [program for program in _PROGRAMS.values() if "advance" in program.compiled]
+
+
 def forget_programs() -> None:
     """Drop every program, so that code which has changed since is traced again."""
     _PROGRAMS.clear()
@@ -194,7 +199,7 @@ def work(job: Job, device: int = 0) -> Outcome:
     program = program_for(layout, len(job.runs), capacity, device)
     arguments = program.arguments(job.runs)
     while state is None:
-        state, needed = program.executables()[0](arguments)
+        state, needed = program.executable("start")(arguments)
         if (enough := _enough(capacity, needed)) > capacity:
             state, capacity = None, enough
             program = program_for(layout, len(job.runs), capacity, device)
@@ -204,7 +209,7 @@ def work(job: Job, device: int = 0) -> Outcome:
     ahead = job.checkpoints[:CHECKPOINTS_A_CALL]
     stops[: len(ahead)] = ahead
     span = np.array([job.episode, min(job.until, ahead[-1])], np.int32)
-    advance, played = program.executables()[1], state[".played"]
+    advance, played = program.executable("advance"), state[".played"]
     began = time.perf_counter()
     outputs = jax.block_until_ready(advance(arguments, state, span, stops))
     seconds = time.perf_counter() - began

@@ -1,0 +1,36 @@
+"""What a measurement is. Standard library only, since peers run in their own environments."""
+
+import json
+import resource
+import sys
+import time
+
+
+def measure(run, least_seconds):
+    """Rates of `run(n)`, which returns the work it did, with n raised until it takes long enough.
+
+    The best of three runs counts, on both sides of every comparison.
+    """
+
+    def timed(size):
+        wall, cpu = time.perf_counter(), time.process_time()
+        work = run(size)
+        return work, time.perf_counter() - wall, time.process_time() - cpu
+
+    size = 1
+    while (sample := timed(size))[1] < least_seconds:
+        size = int(size * min(20, max(1.5, 1.2 * least_seconds / sample[1]))) + 1
+    samples = [sample] + [timed(size) for _ in range(2 if sample[1] < 4 * least_seconds else 0)]
+    work, wall, cpu = min(samples, key=lambda sample: sample[1])
+    return {"rate": work / wall, "cores_busy": cpu / wall}
+
+
+def serve(measurements):
+    """Run the measurement that the command line names, and print its result as JSON."""
+    name, arguments = sys.argv[1], json.loads(sys.argv[2])
+    try:
+        result = measurements[name](**arguments)
+    except ModuleNotFoundError as error:
+        result = {"missing": error.name}
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps(result | {"peak_mb": peak / (2**20 if sys.platform == "darwin" else 2**10)}))
