@@ -10,15 +10,18 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxrl_transfer.core import Env, Source, Task, Transitions
+from jaxrl_transfer.core import Env, Learner, Source, Task, Transitions
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.interop.logs import read_log, to_rows
-from jaxrl_transfer.loop import Stream, stream_key
+from jaxrl_transfer.loop import Run
 from jaxrl_transfer.pytree import setting
 from jaxrl_transfer.storage import write_atomically
 from jaxrl_transfer.tables import csv_bytes
 
 MOST_SAVED_ROWS = 100_000_000
+
+
+_collect = jax.jit(Run.source_data)
 
 
 class StoredRows(Source):
@@ -53,14 +56,8 @@ class LogSource(Source):
 
 def collect_logs(task: Task, source: Source, seed: int = 0) -> list[pd.DataFrame]:
     """The source data that a run with this seed starts with, as a log for each source."""
-
-    @jax.jit
-    def collect(task: Task, source: Source) -> Transitions:
-        _, sources = jax.tree.map(jnp.asarray, task.build(stream_key(seed, Stream.TASK)))
-        return source.collect(stream_key(seed, Stream.SOURCE), sources)
-
     task = task.load()
-    rows = jax.device_get(collect(task, source.load(task)))
+    rows = jax.device_get(_collect(Run(Learner(), task, source.load(task), seed)))
     return [to_frame(jax.tree.map(lambda x, m=m: x[m], rows)) for m in range(len(rows.weight))]
 
 

@@ -10,7 +10,6 @@ from jax import Array
 
 from jaxrl_transfer import ops
 from jaxrl_transfer.offline.counts import NamedLogs
-from jaxrl_transfer.ops.mixture import Mixture
 
 CHANGED_ABOVE, SAME_BELOW = 0.95, 0.05
 
@@ -52,4 +51,6 @@ def shift(source: Any, target: Any, *, exact_names: bool = False) -> pd.DataFram
 
 @jax.jit
 def _compare(model: ops.EmpiricalModel) -> tuple[Array, Array]:
-    return ops.total_variation(model.estimate(0), model.estimate(1)), Mixture.of(model).changed[0]
+    return ops.total_variation(model.estimate(0), model.estimate(1)), ops.Mixture.of(model).changed[
+        0
+    ]

@@ -74,6 +74,9 @@ class NamedLogs:
         seen = pd.DataFrame({key: x[moved] for key, x in edges.items() if x is not None})
         seen = seen.drop_duplicates()
         slots = seen["step"].value_counts().max() if by_stage and len(seen) else len(seen)
+        # Round lengths up, so that a log with a few more rows reuses the compiled program.
+        padding = (0, 0), (0, (1 << moved.shape[1].bit_length()) - moved.shape[1])
+        rows = jax.tree.map(lambda column: np.pad(column, padding), rows)
         return _count(spec.replace(capacity=max(int(slots), 1)), rows)
 
     def pairs(self) -> pd.DataFrame:

@@ -14,11 +14,12 @@ from jaxrl_transfer import ops, settings
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.interop.log_table import tidy_name
 from jaxrl_transfer.offline.counts import NamedLogs, as_written
-from jaxrl_transfer.ops.mixture import Mixture
 from jaxrl_transfer.ops.planning import Plan
 
 LEVEL = 0.95
-VALUE_DRAWS, REGRET_DRAWS = 400, 100
+LEAST_DRAWS, MOST_DRAWS = 60, 400
+WORK = 400_000_000
+"""Within those limits, as many models are drawn as take this many backups of one edge or pair."""
 MOST_ENTRIES = 50_000_000
 """Of a table over steps, states and actions."""
 
@@ -131,52 +132,56 @@ def _start_counts(named: NamedLogs, start: Any) -> np.ndarray:
 
 def _interval(estimate: Any, draws: np.ndarray) -> tuple[Any, Any]:
     """The central interval of the draws, stretched if need be to hold the estimate."""
-    low, high = np.quantile(draws, np.array([1 - LEVEL, 1 + LEVEL], draws.dtype) / 2, axis=0)
+    low, high = np.quantile(
+        draws, np.array([1 - LEVEL, 1 + LEVEL], draws.dtype) / 2, 0, method="weibull"
+    )
     return np.minimum(low, estimate), np.maximum(high, estimate)
 
 
 @jax.jit(static_argnames="horizon")
 def _solve(model: ops.EmpiricalModel, start: Array, horizon: int) -> tuple[Plan, Array, Array]:
-    """The plan, draws [D, S] of its first values, and each pair's gain [S, A]."""
-    value_key, regret_key = jax.random.split(jax.random.key(0))
-    posterior = Mixture.of(model)
+    """The plan, draws [D, S] of its first values, and its expected regret shared out as [S, A]."""
+    posterior = ops.Mixture.of(model)
     plan = posterior.plan(horizon)
-    draws = posterior.sample_values(value_key, plan.policy, VALUE_DRAWS)
-    return plan, draws, _regret_by_pair(regret_key, posterior, plan, start)
-
-
-def _regret_by_pair(key: Array, posterior: Mixture, plan: Plan, start: Array) -> Array:
-    """[S, A] the plan's expected regret, shared out among the pairs whose uncertainty causes it.
-
-    In a drawn model, the best policy gains on the plan by visiting more often the pairs that are
-    better than the plan believes, and less often those that are worse (the simulation lemma). So
-    a pair's part is its difference in visits times its error.
-    """
-    horizon = len(plan.policy)
-    following = jnp.concatenate([plan.values[1:], jnp.zeros_like(plan.values[:1])])
-
-    def backed_up(dynamics: ops.Dynamics, rewards: Array) -> Array:
-        steps = jnp.arange(horizon), following
-        return rewards + jax.lax.map(lambda step: dynamics.expect(*step).T, steps)
-
     # An untried action that looks better than the plan's is believed no better than it.
-    believed = jnp.minimum(backed_up(*posterior.mean()), plan.values[..., None])
+    believed = jnp.minimum(_backed_up(*posterior.mean(), plan), plan.values[..., None])
 
-    def add_draw(totals: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
+    def add_draw(totals: Any, key: Array) -> tuple[Any, Array]:
         dynamics, rewards = posterior.sample(key)
-        best = ops.backward_induction(dynamics, rewards, horizon).policy
+        values, extra_visits = _against_best(dynamics, rewards, plan.policy, start)
+        # The best policy gains by visiting more often the pairs that are better than believed, and
+        # less often those that are worse (the simulation lemma). That gives each pair its part.
+        parts = (extra_visits * (_backed_up(dynamics, rewards, plan) - believed)).sum(0)
+        return (totals[0] + parts, totals[1] + (extra_visits * rewards).sum()), values
 
-        def regret(rewards: Array) -> Array:
-            ideal, own = (ops.evaluate_policy(dynamics, rewards, x)[0] for x in (best, plan.policy))
-            return (start * (ideal - own)).sum()
-
-        # A value's gradient in the rewards is the chance of each visit.
-        staged = jnp.broadcast_to(rewards, believed.shape)
-        extra_visits = jax.grad(regret)(staged)
-        parts = (extra_visits * (backed_up(dynamics, rewards) - believed)).sum(0)
-        return (totals[0] + parts, totals[1] + (extra_visits * staged).sum()), None
-
+    size = model.moves[0].size + model.visits[0].size
+    count = min(max(WORK // (horizon * size), LEAST_DRAWS), MOST_DRAWS)
     zero = jnp.zeros(believed.shape[1:]), jnp.zeros(())
-    (parts, regret), _ = jax.lax.scan(add_draw, zero, jax.random.split(key, REGRET_DRAWS))
+    (parts, regret), draws = jax.lax.scan(
+        add_draw, zero, jax.random.split(jax.random.key(0), count)
+    )
     parts = jnp.maximum(parts, 0)
-    return jnp.where(parts > 0, parts / parts.sum() * jnp.maximum(regret, 0) / REGRET_DRAWS, 0)
+    return plan, draws, jnp.where(parts > 0, parts / parts.sum() * regret / count, 0)
+
+
+def _backed_up(dynamics: ops.Dynamics, rewards: Array, plan: Plan) -> Array:
+    """[H, S, A] one step in this model, followed by the values that the plan expects."""
+    following = jnp.concatenate([plan.values[1:], jnp.zeros_like(plan.values[:1])])
+    steps = jnp.arange(len(following)), following
+    return rewards + jax.lax.map(lambda step: dynamics.expect(*step).T, steps)
+
+
+def _against_best(
+    dynamics: ops.Dynamics, rewards: Array, policy: Array, start: Array
+) -> tuple[Array, Array]:
+    """The policy's first values [S] in a model, and its best policy's extra visits [H, S, A]."""
+    best = ops.backward_induction(dynamics, rewards, len(policy)).policy
+
+    def regret(rewards: Array) -> tuple[Array, Array]:
+        ideal, own = (ops.evaluate_policy(dynamics, rewards, x)[0] for x in (best, policy))
+        return (start * (ideal - own)).sum(), own
+
+    # A value's gradient in the rewards is the chance of each visit.
+    staged = jnp.broadcast_to(rewards, (*policy.shape, rewards.shape[-1]))
+    extra_visits, values = jax.grad(regret, has_aux=True)(staged)
+    return values, extra_visits
