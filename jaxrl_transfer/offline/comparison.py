@@ -1,14 +1,11 @@
 """Which pairs differ between two logs."""
 
-import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
-from jax import Array
 
-from jaxrl_transfer import ops
+from jaxrl_transfer.offline import evidence
 from jaxrl_transfer.offline.counts import NamedLogs
 
 CHANGED_ABOVE, SAME_BELOW = 0.95, 0.05
@@ -22,35 +19,48 @@ def shift(source: Any, target: Any, *, exact_names: bool = False) -> pd.DataFram
         exact_names: Accept names that differ only in case, leading zeros or decimal mark.
     """
     named = NamedLogs.read(target, [source], exact_names)
-    # The model counts all endings as one outcome. Here, ending in "won" or in "lost" is a
-    # difference, so a state that is only entered by ending counts as an ordinary successor.
-    goes_on = named.entries() > 0
-    logs = [
-        dataclasses.replace(log, terminated=log.terminated & goes_on[named.numbers(log.next_state)])
-        for log in named.logs
-    ]
-    model = dataclasses.replace(named, logs=logs).model()
-    distance, changed = (np.ravel(x) for x in _compare(model))
-    counts = np.reshape(model.visits, (2, -1))
-    rewards = np.where(counts > 0, np.reshape(model.reward, (2, -1)), np.nan)
-    compared = (counts > 0).all(0)
-    changed = np.where(compared, changed.astype(float).round(6), 0.5)
+    rows: Any = named.rows()
+    pairs = len(named.states) * len(named.actions)
+    pair = rows.obs.astype(np.int64) * len(named.actions) + rows.action
+    # An outcome is a next state, and whether the task ended there.
+    outcomes = 2 * len(named.states)
+    edges, edge = np.unique(
+        pair * outcomes + 2 * rows.next_obs + rows.terminated, return_inverse=True
+    )
+    edge, edge_pair = edge.reshape(pair.shape), edges // outcomes
+    new_edges, old_edges = (np.bincount(edge[i], rows.weight[i], len(edges)) for i in range(2))
+    new, old = (
+        _rewards(pair[i], rows.weight[i], rows.reward[i], rows.reward_variance[i], pairs)
+        for i in range(2)
+    )
+
+    compared = (old.count > 0) & (new.count > 0)
+    moved = old_edges / old.count.clip(1)[edge_pair] - new_edges / new.count.clip(1)[edge_pair]
+    distance = np.bincount(edge_pair, np.abs(moved), pairs) / 2
+    changed = evidence.chance_of_change(
+        evidence.outcome_evidence(edge_pair, old_edges, new_edges, pairs),
+        evidence.reward_evidence(old, new),
+        compared,
+    ).round(6)
     table = named.pairs().assign(
-        source_count=counts[1],
-        target_count=counts[0],
-        distance=np.where(compared, distance.astype(float).round(6), np.nan),
+        source_count=old.count,
+        target_count=new.count,
+        distance=np.where(compared, distance.round(12), np.nan),
         p_changed=changed,
         verdict=np.select(
             [changed > CHANGED_ABOVE, changed < SAME_BELOW], ["changed", "same"], "unsure"
         ),
-        source_reward=rewards[1],
-        target_reward=rewards[0],
+        source_reward=np.where(old.count > 0, old.mean, np.nan).astype(np.float32),
+        target_reward=np.where(new.count > 0, new.mean, np.nan).astype(np.float32),
     )
     return table[named.can_act().repeat(len(named.actions))].reset_index(drop=True)
 
 
-@jax.jit
-def _compare(model: ops.EmpiricalModel) -> tuple[Array, Array]:
-    return ops.total_variation(model.estimate(0), model.estimate(1)), ops.Mixture.of(model).changed[
-        0
-    ]
+def _rewards(
+    pair: np.ndarray, weight: np.ndarray, reward: np.ndarray, variance: np.ndarray, pairs: int
+) -> evidence.Rewards:
+    """Each pair's moments, from those of one log's merged rows."""
+    count = np.bincount(pair, weight, pairs).astype(int)
+    mean = np.bincount(pair, weight * reward.astype(float), pairs) / count.clip(1)
+    squares = np.bincount(pair, weight * (variance + (reward - mean[pair]) ** 2), pairs)
+    return evidence.Rewards(count, mean, squares / count.clip(1))

@@ -64,10 +64,20 @@ class NamedLogs:
         """[S] False for the states that are only ever seen as an ending."""
         return self.entries() + sum(self.tally(log.state) for log in self.logs) > 0
 
-    def model(self, horizon: int = 1, by_stage: bool = False) -> EmpiricalModel:
-        spec = Spec(horizon, len(self.actions), len(self.states), by_stage=by_stage)
-        logs = self.logs if by_stage else [dataclasses.replace(x, step=None) for x in self.logs]
-        rows = to_rows(logs, spec, list(self.states), list(self.actions))
+    def spec(self, horizon: int = 1, by_stage: bool = False) -> Spec:
+        return Spec(horizon, len(self.actions), len(self.states), by_stage=by_stage)
+
+    def rows(self, spec: Spec | None = None) -> Transitions:
+        """Merged rows [1 + M, N] on the host."""
+        spec = spec or self.spec()
+        logs = (
+            self.logs if spec.by_stage else [dataclasses.replace(x, step=None) for x in self.logs]
+        )
+        return to_rows(logs, spec, list(self.states), list(self.actions))
+
+    def model(self, horizon: int, by_stage: bool) -> EmpiricalModel:
+        spec = self.spec(horizon, by_stage)
+        rows = self.rows(spec)
         # Every backup reads every slot, so give it exactly as many as there are edges.
         edges = {"step": rows.step, "obs": rows.obs, "action": rows.action, "next": rows.next_obs}
         moved = np.asarray((rows.weight > 0) & ~rows.terminated)
