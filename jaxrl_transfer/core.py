@@ -28,12 +28,12 @@ class Spec(PyTree):
 
     horizon: int = static()
     num_actions: int = static()
-    num_states: int | None = static(None)
-    obs_shape: tuple[int, ...] = static(())
-    by_stage: bool = static(False)
+    num_states: int | None = static(default=None)
+    obs_shape: tuple[int, ...] = static(default=())
+    by_stage: bool = static(default=False)
     features: Array | None = None
     reward_bounds: Array | None = None
-    capacity: int = static(1024)
+    capacity: int = static(default=1024)
 
     @property
     def table_shape(self) -> tuple[int, int, int]:

@@ -27,7 +27,7 @@ def setting(
     return dataclasses.field(default=default, metadata={"doc": doc, "static": static, **limits})
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
 class PyTree:
     """Subclasses become frozen dataclasses whose fields are leaves unless marked static."""
 

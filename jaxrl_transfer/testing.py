@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +49,7 @@ class Trial:
 
     Args:
         episodes: How long the learner may take to come within `tolerance` of the optimum.
+        full_precision: Whether matrix products must avoid a GPU's TF32. A network's need not.
     """
 
     def __init__(
@@ -57,10 +59,11 @@ class Trial:
         source: Source | None = None,
         episodes: int = 400,
         tolerance: float = 0.05,
+        full_precision: bool = True,
     ) -> None:
         task = (task or tiny_task()).load()
         self.run = Run(learner, task, (source or Uniform(50)).load(task), 0)
-        self.episodes, self.tolerance = episodes, tolerance
+        self.episodes, self.tolerance, self.full_precision = episodes, tolerance, full_precision
         self.traces = 0
         self.start = jax.jit(Run.start, static_argnums=1)
         self._advance = jax.jit(self._counted_advance, static_argnums=4)
@@ -81,6 +84,16 @@ class Trial:
         self.traces += 1
         progress, _, scores = run.advance(progress, episode, stop, stop[None], capacity)
         return progress, scores
+
+    @functools.cached_property
+    def two_lanes(self) -> Any:
+        """A short run of two seeds under `vmap`, traced."""
+
+        def play(seed: Array) -> tuple[Any, ...]:
+            run, stop = self.run.replace(seed=seed), jnp.int32(SHORT)
+            return run.advance(run.start(CAPACITY), jnp.int32(0), stop, stop[None], CAPACITY)
+
+        return jax.jit(jax.vmap(play)).trace(jnp.array([5, 0]))
 
     @functools.cached_property
     def update(self) -> Callable[..., Any]:
@@ -106,9 +119,7 @@ class Trial:
 def state_keeps_its_shape(trial: Trial) -> None:
     before = jax.eval_shape(lambda run: run.start(CAPACITY).state, trial.run)
     after = trial.play(SHORT)[0].state
-    assert jax.tree.structure(before) == jax.tree.structure(after)
-    for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
-        assert (old.shape, old.dtype) == (new.shape, new.dtype)
+    chex.assert_trees_all_equal_shapes_and_dtypes(before, after)
 
 
 def scan_equals_python_loop(trial: Trial) -> None:
@@ -121,11 +132,7 @@ def scan_equals_python_loop(trial: Trial) -> None:
 
 
 def lane_equals_lone_run(trial: Trial) -> None:
-    def play(seed: Array) -> Progress:
-        run, stop = trial.run.replace(seed=seed), jnp.int32(SHORT)
-        return run.advance(run.start(CAPACITY), jnp.int32(0), stop, stop[None], CAPACITY)[0]
-
-    lanes = jax.jit(jax.vmap(play))(jnp.array([5, 0]))
+    lanes = trial.two_lanes.lower().compile()(jnp.array([5, 0]))[0]
     _assert_close(jax.tree.map(lambda x: x[1], lanes), trial.play(SHORT)[0])
 
 
@@ -176,6 +183,14 @@ def seeds_differ(trial: Trial) -> None:
     assert not jax.tree.all(jax.tree.map(np.array_equal, first, second))
 
 
+def lowers_for_a_gpu(trial: Trial) -> None:
+    """No host callback, which would stall the device, and no product at reduced precision."""
+    text = trial.two_lanes.lower(lowering_platforms=("cuda",)).as_text()
+    assert "callback" not in text
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert not trial.full_precision or all("[HIGHEST, HIGHEST]" in line for line in products)
+
+
 def solves_the_task(trial: Trial) -> None:
     _, scores = trial.play(trial.episodes)
     assert scores["episode"][0] == trial.episodes and not scores["failed"][0]
@@ -191,6 +206,7 @@ CHECKS = (
     padding_changes_nothing,
     changed_leaf_does_not_retrace,
     seeds_differ,
+    lowers_for_a_gpu,
     solves_the_task,
 )
 

@@ -46,6 +46,18 @@ def test_a_thin_source_is_explored_and_not_flagged():
     assert quick(samples=0)[0].explored.all()
 
 
+def test_an_uneven_source_that_would_mislead_for_ever_is_set_aside():
+    source = make_source("uniform", episodes=10_000)
+
+    def final(**table):
+        learner = make_learner("hysrl", identification_scale=2e-8, bonus_scale=5e-4, **table)
+        state, curve = run(learner, GRID, source, episodes=90_000, checkpoints=9)
+        return state, curve["return"][-1]
+
+    (_, frozen), (state, default) = final(least_source_count=1), final()
+    assert frozen < 1.5 and default > 2 and state.explored.all()
+
+
 def test_source_estimates_stay_frozen_outside_the_explored_set():
     learner, (early, _), (late, _) = make_learner("hysrl"), quick(), quick(episodes=3300)
     assert not early.identifying and early.explored.sum() == 11
@@ -58,7 +70,7 @@ def test_source_estimates_stay_frozen_outside_the_explored_set():
 
 def test_sources_are_pooled_where_they_match():
     learner = make_learner("hysrl")
-    state, _ = quick(make_task("trap-grid", source_traps=[[], [], TRAPS[:1]]))
+    state, _ = quick(make_task("trap-grid", source_traps=[[], [], TRAPS[:1]]), least_source_count=1)
     assert state.flagged.sum() == state.explored.sum() == 7
     np.testing.assert_array_equal(state.matches[0], state.matches[1])
     counts = learner.hybrid_model(state)[1][0]

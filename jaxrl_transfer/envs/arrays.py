@@ -70,7 +70,7 @@ class Arrays(Task):
         if start.shape != (states,):
             raise UserError(f"{path}: start has shape {list(start.shape)}. It must be [{states}].")
         if self.reward_bounds:
-            least, greatest = np.float32(self.reward_bounds)
+            least, greatest = np.array(self.reward_bounds, np.float32)
             outside = (rewards.astype(np.float32) < least) | (rewards.astype(np.float32) > greatest)
             _refuse(
                 path, "rewards", outside, f"is outside reward_bounds {list(self.reward_bounds)}"

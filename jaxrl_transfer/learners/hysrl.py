@@ -11,10 +11,6 @@ from jaxrl_transfer.learners.reward_free import RewardFree
 from jaxrl_transfer.ops.lanes import when
 from jaxrl_transfer.pytree import setting
 
-MOST_FROZEN_BONUS = 0.25
-"""By default a source is thin where its bonus, which never shrinks, is above this share of the
-reward range."""
-
 
 class HySRLState(BoundedState):
     """Attributes:
@@ -41,7 +37,7 @@ class HySRL(BpiUcbvi):
         1e-6, doc="Multiplies W's count term. The theorem needs 1.", above=0
     )
     least_source_count: int | None = setting(
-        None, doc="Explore pairs with fewer matching source samples. Unset: by the bonus.", least=1
+        None, doc="Explore pairs with fewer matching source samples. Unset: from data.", least=1
     )
 
     def init(self, key: Array, spec: Spec, sources: Transitions) -> HySRLState:
@@ -76,7 +72,7 @@ class HySRL(BpiUcbvi):
         )
         matches, flagged, explored = when(
             identified,
-            lambda: self._test_sources(state),
+            lambda: self._test_sources(key, state),
             (state.matches, state.flagged, state.explored),
         )
         state = state.replace(
@@ -95,7 +91,7 @@ class HySRL(BpiUcbvi):
         updated = self.adopt(state, policy, start_gap)
         return updated.replace(stopped=updated.stopped & ~state.identifying)
 
-    def _test_sources(self, state: HySRLState) -> tuple[Array, Array, Array]:
+    def _test_sources(self, key: Array, state: HySRLState) -> tuple[Array, Array, Array]:
         """Eq. (2) for each source, then the set C of pairs whose matching data is too thin."""
         model, target = state.model, state.model.estimate()
         shifted = jax.vmap(lambda m: ops.shift_test(model.estimate(m), target, self.separation))(
@@ -105,13 +101,22 @@ class HySRL(BpiUcbvi):
         matches = tested & ~shifted
         counts = (matches * model.visits[1:]).sum(0)
         if self.least_source_count is None:
-            horizon = state.spec.horizon
-            rate, _ = ops.confidence_rates(counts, horizon, self.delta)
-            thin = self.bonus_scale * 14 * horizon**2 * rate > MOST_FROZEN_BONUS
-            thin |= counts < len(state.starts) / self.separation**2
+            thin = counts < len(state.starts) / self.separation**2  # too few for the shift test
+            thin |= self._frozen_bonus_misleads(key, state, jnp.where(thin, 1e30, counts))
         else:
             thin = counts < self.least_source_count
         return matches, tested.any(0) & ~matches.any(0), thin
+
+    def _frozen_bonus_misleads(self, key: Array, state: HySRLState, final_counts: Array) -> Array:
+        """Whether Algorithm 3 would settle on a policy that the target's data shows to be poor.
+
+        A source pair's bonus never shrinks, so for ever it acts as a reward for going there.
+        """
+        target, rewards = state.model.estimate(), state.model.reward[0]
+        settled, _ = self.plan(key, state, target, final_counts)
+        best = ops.backward_induction(target, rewards, state.spec.horizon).values
+        shortfall = best - ops.evaluate_policy(target, rewards, settled)
+        return (state.start * shortfall[0]).sum() > self.epsilon
 
     def hybrid_model(self, state: HySRLState) -> tuple[ops.Dynamics, Array]:
         """Algorithm 3's estimates and counts: the target's where explored, else the sources'."""

@@ -209,7 +209,9 @@ def _finish(figure: Figure, x_label: str, y_label: str) -> None:
     figure.supxlabel(x_label, fontsize="medium")
     figure.supylabel(y_label, fontsize="medium")
     # Read from the artists, since `get_legend_handles_labels` drops labels that start with "_".
-    artists = [artist for axes in figure.axes for artist in (*axes.lines, *axes.containers)]
+    artists: list[Any] = [
+        artist for axes in figure.axes for artist in (*axes.lines, *axes.containers)
+    ]
     entries = {
         label: artist
         for artist in artists

@@ -209,7 +209,7 @@ def work(job: Job, device: int = 0) -> Outcome:
     ahead = job.checkpoints[:CHECKPOINTS_A_CALL]
     stops[: len(ahead)] = ahead
     span = np.array([job.episode, min(job.until, ahead[-1])], np.int32)
-    advance, played = program.executable("advance"), state[".played"]
+    advance, before = program.executable("advance"), state[".played"]
     began = time.perf_counter()
     outputs = jax.block_until_ready(advance(arguments, state, span, stops))
     seconds = time.perf_counter() - began
@@ -217,7 +217,7 @@ def work(job: Job, device: int = 0) -> Outcome:
     assert state is not None
     passed = (stops <= reached[0]).sum()
     scores = {name: column[:, :passed] for name, column in scores.items()}
-    played = int((state[".played"] - played).max())
+    played = int((state[".played"] - before).max())
     return Outcome(
         state, _enough(capacity, needed), int(reached[0]), scores, changed, played, seconds
     )
