@@ -7,6 +7,7 @@ from jax import Array
 from jaxrl_transfer.core import Task
 from jaxrl_transfer.envs.tabular import TabularMDP
 from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.ops.sampling import split, uniforms
 from jaxrl_transfer.pytree import setting
 
 
@@ -30,33 +31,33 @@ class RandomMDP(Task):
             raise UserError(f"{self.states} states cannot give {self.successors} successors.")
 
     def build(self, key: Array) -> tuple[TabularMDP, TabularMDP]:
-        target_key, order_key, source_key = jax.random.split(key, 3)
+        target_key, order_key, source_key = split(key, 3)
         target = self._edges(target_key)
         pairs = self.states * self.actions
-        rank = jax.random.permutation(order_key, pairs).reshape(self.states, self.actions, 1)
+        rank = uniforms(order_key, (pairs,))(0).argsort().reshape(self.states, self.actions, 1)
         count = jnp.round(self.redrawn * pairs).astype(jnp.int32)
 
-        def source(number: Array) -> TabularMDP:
+        def source(key: Array, number: Array) -> TabularMDP:
             redrawn = (rank - number * count) % pairs < count
-            fresh = self._edges(jax.random.fold_in(source_key, number))
+            fresh = self._edges(key)
             return self._mdp(*jax.tree.map(lambda x, y: jnp.where(redrawn, x, y), fresh, target))
 
-        return self._mdp(*target), jax.vmap(source)(jnp.arange(self.sources))
+        keys = jnp.stack(split(source_key, self.sources))
+        return self._mdp(*target), jax.vmap(source)(keys, jnp.arange(self.sources))
 
     def _edges(self, key: Array) -> tuple[Array, Array, Array]:
-        successor_key, probability_key, reward_key = jax.random.split(key, 3)
-        shape = self.states, self.actions, self.successors
+        uniform = uniforms(key, (self.states, self.actions, self.successors))
         # Floyd's algorithm draws distinct successors without a table of all S x A x S edges.
         tops = jnp.arange(self.states - self.successors, self.states, dtype=jnp.int32)
-        draws = jax.random.randint(successor_key, shape, 0, tops + 1, jnp.int32)
+        draws = jnp.minimum((uniform(0) * (tops + 1)).astype(jnp.int32), tops)
 
         def add(k: Array, chosen: Array) -> Array:
             taken = (chosen == draws[..., k, None]).any(-1)
             return chosen.at[..., k].set(jnp.where(taken, tops[k], draws[..., k]))
 
         successor = jax.lax.fori_loop(0, self.successors, add, jnp.full_like(draws, -1))
-        weight = jax.random.exponential(probability_key, shape) + 1e-30
-        reward = jax.random.uniform(reward_key, (*shape[:2], 1)) ** 3
+        weight = -jnp.log(uniform(1))
+        reward = uniform(2)[..., :1] ** 3
         return successor, weight / weight.sum(-1, keepdims=True), reward
 
     def _mdp(self, successor: Array, probability: Array, reward: Array) -> TabularMDP:

@@ -1,18 +1,18 @@
 """The default learner: optimistic posterior sampling that weighs each source pair by pair."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer import ops
 from jaxrl_transfer.core import Policy, Spec, Transitions
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
 from jaxrl_transfer.ops.mixture import Mixture, source_agreement
 from jaxrl_transfer.ops.planning import greedy, scan_stages, tie_order
-from jaxrl_transfer.ops.posterior import Prior
-from jaxrl_transfer.ops.sampling import uniforms
+from jaxrl_transfer.ops.posterior import Prior, create_model
+from jaxrl_transfer.ops.sampling import split, uniforms
 from jaxrl_transfer.pytree import setting
 
+BONUS = 0.4
+"""The mean bonus of an unknown reward, as a share of the way up to the greatest one."""
 SURE = 0.95
 """A pair counts as changed above this probability."""
 
@@ -33,14 +33,14 @@ class Adaptive(TabularLearner):
     """Uses each source at the pairs where the target's data agrees with it. Needs no tuning."""
 
     optimism: float = setting(
-        0.2, doc="Made-up visits of each pair that lead to the best state.", above=0
+        0.1, doc="Made-up visits that lead to the best state, times log episodes.", above=0
     )
     patience: float = setting(
         20.0, doc="Episodes over which the doubt in an unchecked pair builds up.", above=0
     )
 
     def init(self, key: Array, spec: Spec, sources: Transitions) -> AdaptiveState:
-        model = ops.EmpiricalModel.create(spec, sources)
+        model = create_model(spec, sources)
         agreement = source_agreement(model, spec.reward_bounds)
         state = AdaptiveState.create(
             key, spec, model, prior=None, agreement=agreement, probability=None
@@ -64,9 +64,11 @@ class Adaptive(TabularLearner):
 
     def _explore(self, key: Array, posterior: Mixture, episodes: Array, horizon: int) -> Array:
         """[H, S] the best policy for drawn dynamics and mean rewards, both made optimistic."""
-        dynamics_key, bonus_key = jax.random.split(key)
+        dynamics_key, bonus_key = split(key)
         dynamics = posterior.bootstrap(dynamics_key)
-        jump, bonus = posterior.ignorance(self.optimism, posterior.prior.reward_weight)
+        # It grows without end, so that a few unlucky visits cannot rule a pair out for good.
+        optimism = self.optimism * jnp.log(2 + episodes)
+        jump, bonus = posterior.ignorance(optimism, posterior.prior.reward_weight)
         # A change for the better shows only if the pair is tried. That is worth more the longer
         # the run, so the bonus of an untried pair grows until it is, and cheap checks come first.
         doubt = jnp.minimum(1, posterior.novel * episodes / self.patience)
@@ -81,7 +83,7 @@ class Adaptive(TabularLearner):
             q = reward + (1 - jump) * dynamics.expect(h, values) + jump * values.max()
             return greedy(q, order)[:2]
 
-        tables = posterior.mean_reward, bonus * posterior.prior.headroom / 2, jump
+        tables = posterior.mean_reward, BONUS * posterior.prior.headroom * bonus, jump
         return scan_stages(backup, jnp.zeros(states), dynamics, horizon, *tables)[1]
 
     def recommend(self, state: AdaptiveState) -> Policy:

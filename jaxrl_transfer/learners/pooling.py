@@ -22,8 +22,11 @@ class PoolingLearner(TabularLearner):
         """[H, S] the actions of the next episode."""
         raise NotImplementedError
 
+    def create_model(self, spec: Spec, sources: Transitions) -> ops.EmpiricalModel:
+        return ops.EmpiricalModel.create(spec, sources)
+
     def init(self, key: Array, spec: Spec, sources: Transitions) -> TabularState:
-        model = ops.EmpiricalModel.create(spec, sources)
+        model = self.create_model(spec, sources)
         return self._replan(key, TabularState.create(key, spec, model))
 
     def update(self, key: Array, state: TabularState, episode: Transitions) -> TabularState:

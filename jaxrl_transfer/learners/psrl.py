@@ -1,13 +1,13 @@
 """Posterior sampling for reinforcement learning (Osband, Russo and Van Roy, 2013)."""
 
-import jax
 from jax import Array
 
 from jaxrl_transfer import ops
+from jaxrl_transfer.core import Spec, Transitions
 from jaxrl_transfer.learners.pooling import PoolingLearner
 from jaxrl_transfer.learners.tabular import TabularState
 from jaxrl_transfer.ops import posterior
-from jaxrl_transfer.ops.sampling import normal, uniforms
+from jaxrl_transfer.ops.sampling import normal, split, uniforms
 from jaxrl_transfer.pytree import setting
 
 
@@ -20,8 +20,11 @@ class PSRL(PoolingLearner):
         0.5, doc="The reward prior's mean: 0 is the usual reward, 1 the greatest.", least=0
     )
 
+    def create_model(self, spec: Spec, sources: Transitions) -> ops.EmpiricalModel:
+        return posterior.create_model(spec, sources)
+
     def explore(self, key: Array, state: TabularState, counts: posterior.Counts) -> Array:
-        dynamics_key, reward_key = jax.random.split(key)
+        dynamics_key, reward_key = split(key)
         prior = posterior.Prior.fit(counts, counts, state.spec.reward_bounds, self.reward_weight)
         prior = prior.replace(reward=prior.reward + self.optimism * prior.headroom)
         mean, deviation = posterior.reward_posterior(counts, prior)

@@ -16,11 +16,13 @@ from jaxrl_transfer.ops.edges import Dynamics
 from jaxrl_transfer.ops.empirical import EmpiricalModel
 from jaxrl_transfer.ops.planning import Plan, backward_induction, evaluate_policy
 from jaxrl_transfer.ops.posterior import Counts, Model, Prior
-from jaxrl_transfer.ops.sampling import normal, uniforms
+from jaxrl_transfer.ops.sampling import normal, split, uniforms
 from jaxrl_transfer.pytree import PyTree
 
-NEAR_VISITS = 3.0
+NEAR_VISITS = 10.0
 """The most visits that a source is worth at a pair whose transitions are only near its own."""
+STATE_WEIGHT = 3.0
+"""At a pair, the shares over all pairs are worth this many of its own state's other actions."""
 SHARE_UPDATES = 5
 """Rounds of expectation-maximisation for the hypotheses' shares."""
 
@@ -90,7 +92,7 @@ class Mixture(PyTree):
 
     def sample(self, key: Array) -> Model:
         """One draw of a hypothesis for each pair, and of the dynamics and rewards under it."""
-        key, hypothesis_key = jax.random.split(key)
+        key, hypothesis_key = split(key)
         uniform = uniforms(hypothesis_key, self.model.edges.pairs)
         chosen = _choose(uniform(0), self.probability)
         counts = self._counts(chosen.sum(2))
@@ -100,7 +102,7 @@ class Mixture(PyTree):
 
     def bootstrap(self, key: Array) -> Dynamics:
         """As `sample`'s dynamics, but a pair with data goes only where that data went."""
-        key, hypothesis_key = jax.random.split(key)
+        key, hypothesis_key = split(key)
         uniform = uniforms(hypothesis_key, self.model.edges.pairs)
         chosen = _choose(uniform(0), self.probability.sum(2))
         return posterior.sample_dynamics(key, self._counts(chosen), 0.0)
@@ -202,7 +204,7 @@ def _trust(visits: Array) -> Array:
 
 
 def _weigh(evidence: Array, telling: Array, pseudocount: float) -> Array:
-    """Probabilities of hypotheses [..., T, S, A], whose shares are fitted to the `telling` pairs."""
+    """Probabilities of hypotheses [..., T, S, A], with shares fitted to the `telling` pairs."""
     table = evidence.reshape(-1, telling.size)
     likelihood = jnp.exp(table - table.max(0))
 
@@ -211,8 +213,13 @@ def _weigh(evidence: Array, telling: Array, pseudocount: float) -> Array:
         return shares * likelihood / (shares * likelihood).sum(0)
 
     # From zero, the first round gives equal shares.
-    fitted = jax.lax.fori_loop(0, SHARE_UPDATES + 1, update, jnp.zeros_like(table))
-    return fitted.reshape(evidence.shape)
+    fitted = jax.lax.fori_loop(0, SHARE_UPDATES, update, jnp.zeros_like(table))
+    told = (fitted * telling.ravel()).reshape(len(table), -1, telling.shape[-1])
+    shares = pseudocount + told.sum((1, 2), keepdims=True)
+    # A change to a state, such as a new wall or hole, tends to reach all of its actions.
+    others = jnp.maximum(told.sum(2, keepdims=True) - told, 0)
+    joint = (STATE_WEIGHT * shares / shares.sum() + others) * likelihood.reshape(told.shape)
+    return (joint / joint.sum(0)).reshape(evidence.shape)
 
 
 def _choose(uniform: Array, probability: Array) -> Array:

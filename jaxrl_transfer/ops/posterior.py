@@ -2,7 +2,7 @@
 
 A pair's outcome (a successor, or termination) has a Dirichlet prior that is flat over all S + 1
 outcomes. That prior's mass is kept as one lump, so cost follows the edges seen and not S x A x S.
-Its mean reward has a Gaussian posterior.
+Its mean reward has a Gaussian posterior. Every gamma draw goes through this module's name `gamma`.
 """
 
 from typing import NamedTuple, Self
@@ -12,15 +12,23 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl_transfer.core import Spec, Transitions
 from jaxrl_transfer.ops.edges import DenseEdges, Dynamics, SparseEdges, at_stage
 from jaxrl_transfer.ops.empirical import EmpiricalModel
-from jaxrl_transfer.ops.sampling import gamma, uniforms  # every gamma draw is made in this module
+from jaxrl_transfer.ops.sampling import gamma, split, uniforms
 from jaxrl_transfer.pytree import PyTree
 
+MOST_DENSE_STATES = 24
+"""A draw for every edge costs far more than a backup, so lists win at fewer states than usual."""
 USUAL_CONCENTRATION, USUAL_CONCENTRATION_WEIGHT = 0.3, 3.0
 """The Dirichlet prior's mass before any data, and how firmly that is held."""
 REWARD_TOLERANCE = 0.005
 """Mean rewards within this share of the headroom, over the visits, count as equal."""
+
+
+def create_model(spec: Spec, sources: Transitions) -> EmpiricalModel:
+    """A model that holds `sources`, in the layout that is quickest to draw from."""
+    return EmpiricalModel.create(spec, sources, dense=spec.table_shape[1] <= MOST_DENSE_STATES)
 
 
 class Counts(PyTree):
@@ -129,7 +137,7 @@ def sample_dynamics(key: Array, counts: Counts, concentration: ArrayLike) -> Dyn
     The edges' and the lump's probabilities are exact. The lump is then split between one random
     outcome and all of them, so that a backup has the mean and variance that a full draw gives.
     """
-    move_key, pair_key, outcome_key = jax.random.split(key, 3)
+    move_key, pair_key, outcome_key = split(key, 3)
     edges, pairs = counts.edges, counts.visits.shape
     moves = gamma(move_key, counts.moves)
     endings, lump = gamma(pair_key, jnp.stack(jnp.broadcast_arrays(counts.endings, concentration)))
@@ -193,7 +201,7 @@ def _mean_where(wanted: Array, values: Array) -> Array:
 
 
 def _fit_concentration(counts: Counts) -> Array:
-    """Match the outcomes seen after each pair's first: visit n brings one with chance c / (c + n)."""
+    """Match the number of new outcomes: after n visits, one comes with chance c / (c + n)."""
     outcomes = counts.edges.total((counts.moves > 0).astype(float)) + (counts.endings > 0)
     repeated = counts.visits > 1
     novel = (repeated * (outcomes - 1)).sum() + USUAL_CONCENTRATION_WEIGHT * USUAL_CONCENTRATION

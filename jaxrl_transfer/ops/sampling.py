@@ -16,13 +16,20 @@ from jax.typing import ArrayLike
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
+def split(key: Array, count: int = 2) -> list[Array]:
+    """As `jax.random.split`, each use of which adds about a second to a compile on a CPU."""
+    data = jax.random.key_data(key)
+    tweaks = _GOLDEN * jnp.arange(1, count * data.size + 1, dtype=jnp.uint32).reshape(count, -1)
+    return list(jax.random.wrap_key_data(_mix(_mix(data + tweaks) + data[::-1])))
+
+
 def uniforms(key: Array, shape: tuple[int, ...]) -> Callable[[ArrayLike], Array]:
     """A function that gives, for each whole number, independent draws strictly inside (0, 1)."""
     index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape[::-1]).T
-    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    first, second = jax.random.key_data(key)[-2:]
 
     def draw(number: ArrayLike) -> Array:
-        bits = _mix(_mix(index + first) ^ _mix(second + _GOLDEN * jnp.uint32(number)))
+        bits = _mix(_mix(index + _mix(first)) ^ _mix(second + _GOLDEN * jnp.uint32(number)))
         return ((bits >> 9).astype(jnp.int32) + 0.5).astype(float) / 2**23
 
     return draw
@@ -46,7 +53,8 @@ def gamma(key: Array, concentration: Array) -> Array:
     def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         number, draw = carry
         step = normal(uniform(number)) * jax.lax.rsqrt(9 * d)
-        accepted = (step > -1) & (jnp.log(uniform(number + 1)) < 3 * d * _log1p_tail(step))
+        # A step below -1 fails through its NaN. A test of its own stops XLA from vectorising.
+        accepted = jnp.log(uniform(number + 1)) < 3 * d * _log1p_tail(step)
         return number + 2, jnp.where((draw < 0) & accepted, d * (1 + step) ** 3, draw)
 
     wanted = (concentration > 0) & jnp.isfinite(concentration)
