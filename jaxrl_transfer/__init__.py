@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from jaxrl_transfer import ops
     from jaxrl_transfer.agent import Agent
     from jaxrl_transfer.catalog import make_learner, make_source, make_task
-    from jaxrl_transfer.core import Env, Learner, Spec, Task, Transitions
+    from jaxrl_transfer.core import Env, Learner, Spec, Task, Transitions, stack
     from jaxrl_transfer.envs.tabular import TabularMDP
     from jaxrl_transfer.errors import UserError
     from jaxrl_transfer.loop import run
@@ -35,13 +35,14 @@ __all__ = [
     "run",
     "run_sweep",
     "setting",
+    "stack",
     "tune_cpu",
 ]
 
 _HOMES = {
     "agent": ["Agent"],
     "catalog": ["make_learner", "make_source", "make_task"],
-    "core": ["Env", "Learner", "Spec", "Task", "Transitions"],
+    "core": ["Env", "Learner", "Spec", "Task", "Transitions", "stack"],
     "envs.tabular": ["TabularMDP"],
     "errors": ["UserError"],
     "loop": ["run"],
