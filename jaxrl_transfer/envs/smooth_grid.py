@@ -1,5 +1,7 @@
 """A grid that meets the assumption of Chai et al.: a rough reward, and a smooth shift in it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,20 +39,18 @@ class SmoothGrid(Task):
 
     def build(self, key: Array) -> tuple[TabularMDP, TabularMDP]:
         slips = self.source_slip if isinstance(self.source_slip, tuple) else (self.source_slip,)
-        reward_key, *shift_keys = jax.random.split(key, 1 + len(slips))
-        reward = self._surface(reward_key, self.reward_length)
-        sources = [
-            self._grid(slip, reward + self.shift_scale * self._surface(key, self.shift_length))
-            for slip, key in zip(slips, shift_keys, strict=True)
-        ]
+        noise = jax.random.normal(key, (1 + len(slips), len(MOVES), self.size, self.size))
+        lengths = jnp.array([self.reward_length] + [self.shift_length] * len(slips))
+        reward, *shifts = jax.vmap(self._surface)(noise, lengths)
+        pairs = zip(slips, shifts, strict=True)
+        sources = [self._grid(slip, reward + self.shift_scale * shift) for slip, shift in pairs]
         return self._grid(self.slip, reward), stack(sources)
 
-    def _surface(self, key: Array, length: float) -> Array:
+    def _surface(self, noise: Array, length: Any) -> Array:
         """[S, A] draws with a squared exponential kernel, which factors over rows and columns."""
         line = jnp.arange(self.size, dtype=float)[:, None]
         values, vectors = jnp.linalg.eigh(gram(Kernel(length=length), line, line))
         root = matmul(vectors * jnp.sqrt(values.clip(0)), vectors.T)
-        noise = jax.random.normal(key, (len(MOVES), self.size, self.size))
         return matmul(matmul(root, noise), root).reshape(len(MOVES), -1).T
 
     def _grid(self, slip: float, reward: Array) -> TabularMDP:

@@ -1,10 +1,12 @@
 """Continuous navigation whose density ratio is known, and whose shift in reward is smooth."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Env, Spec, Task, stack
+from jaxrl_transfer.core import Env, Spec, Task
 from jaxrl_transfer.envs.trap_grid import MOVES
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.pytree import PyTree, setting, static
@@ -21,11 +23,10 @@ class Surface(PyTree):
     scale: Array
 
     @classmethod
-    def draw(cls, key: Array, length: float, scale: float, shape: tuple[int, ...]) -> "Surface":
-        frequency_key, phase_key = jax.random.split(key)
-        frequency = jax.random.normal(frequency_key, (*shape, WAVES, 2)) / length
-        phase = jax.random.uniform(phase_key, (*shape, WAVES), maxval=2 * jnp.pi)
-        return cls(frequency, phase, jnp.asarray(scale, float))
+    def of(cls, normals: Array, length: float, scale: float) -> "Surface":
+        """From standard normal draws [..., WAVES, 4]. The angle of a pair of them is uniform."""
+        phase = jnp.arctan2(normals[..., 2], normals[..., 3])
+        return cls(normals[..., :2] / length, phase, jnp.asarray(scale, float))
 
     def __call__(self, position: Array) -> Array:
         waves = jnp.cos((self.frequency * position).sum(-1) + self.phase)
@@ -33,7 +34,7 @@ class Surface(PyTree):
 
 
 class Plane(Env):
-    """The reward is the landscape's height where the step starts, plus the action's shift there."""
+    """The reward is the height of the action's landscape and shift where the step starts."""
 
     horizon: int = static()
     drift: Array  # [A, 2] the mean step, wind included
@@ -55,7 +56,7 @@ class Plane(Env):
     ) -> tuple[Array, Array, Array, Array]:
         noise = jax.random.normal(key, (3,))
         position = state + self.drift[action] + self.step_noise * noise[:2]
-        reward = self.landscape(state) + self.shift(state)[action] + self.reward_noise * noise[2]
+        reward = (self.landscape(state) + self.shift(state))[action] + self.reward_noise * noise[2]
         return position, position, reward, jnp.bool_(False)
 
     def log_density(self, obs: Array, action: Array, next_obs: Array, h: Array) -> Array:
@@ -67,7 +68,8 @@ class Plane(Env):
 class WindyPlane(Task):
     """Four moves with Gaussian noise over a hilly plane. Sources add a wind and a smooth reward.
 
-    Each seed draws its own landscape. Episodes start anywhere in the square from -1 to 1.
+    Each seed draws a landscape of rewards for each action. Episodes start anywhere in the square
+    from -1 to 1.
     """
 
     wind: Wind = setting((0.0, 0.0), doc="What the wind adds to each step.")
@@ -78,7 +80,7 @@ class WindyPlane(Task):
     step_noise: float = setting(0.1, doc="Deviation of each coordinate of a step.", above=0)
     reward_length: float = setting(0.5, doc="The landscape's length scale.", above=0)
     shift_length: float = setting(4.0, doc="The length scale of each action's shift.", above=0)
-    shift_scale: float = setting(1.0, doc="The shift's deviation; the landscape's is 1.", least=0)
+    shift_scale: float = setting(2.0, doc="The shift's deviation; the landscape's is 1.", least=0)
     reward_noise: float = setting(0.5, doc="Deviation of the noise on each reward.", least=0)
     horizon: int = setting(8, doc="Steps in an episode.", static=True, least=1, most=10_000)
 
@@ -88,13 +90,13 @@ class WindyPlane(Task):
 
     def build(self, key: Array) -> tuple[Plane, Plane]:
         winds = jnp.asarray(self.source_wind, float).reshape(-1, 2)
-        landscape_key, *shift_keys = jax.random.split(key, 1 + len(winds))
-        landscape = Surface.draw(landscape_key, self.reward_length, 1.0, ())
+        normals = jax.random.normal(key, (1 + len(winds), len(MOVES), WAVES, 4))
+        landscape = Surface.of(normals[0], self.reward_length, 1.0)
         noises = jnp.asarray(self.step_noise, float), jnp.asarray(self.reward_noise, float)
 
-        def plane(wind: Array, shift_key: Array, shift_scale: float) -> Plane:
-            shift = Surface.draw(shift_key, self.shift_length, shift_scale, (len(MOVES),))
+        def plane(wind: Array, normals: Array, shift_scale: Any) -> Plane:
+            shift = Surface.of(normals, self.shift_length, shift_scale)
             return Plane(self.horizon, self.step_size * MOVES + wind, *noises, landscape, shift)
 
-        sources = [plane(winds[m], key, self.shift_scale) for m, key in enumerate(shift_keys)]
-        return plane(jnp.asarray(self.wind, float), shift_keys[0], 0.0), stack(sources)
+        sources = jax.vmap(plane, (0, 0, None))(winds, normals[1:], self.shift_scale)
+        return plane(jnp.asarray(self.wind, float), normals[0], 0.0), sources

@@ -1,4 +1,4 @@
-"""What the three RWT learners share: their data, its density ratios, and the baselines' settings."""
+"""What the three RWT learners share: their data, its ratios, and the baselines' settings."""
 
 from typing import Any, Literal
 
@@ -84,9 +84,9 @@ class RWTLearner(Learner):
         if not self.corrects(memory):
             return {}
         if memory.visits is None:
-            drawn = memory.draw(key, 1, memory.sources, (DIAGNOSTIC_SAMPLES,))
+            bits = jax.random.bits(key, (DIAGNOSTIC_SAMPLES,), jnp.uint32)
             weight = memory.totals[1:].sum() / DIAGNOSTIC_SAMPLES * jnp.ones(DIAGNOSTIC_SAMPLES)
-            ratio = self.drawn_ratio(state, *drawn)
+            ratio = self.drawn_ratio(state, *memory.draw(bits, 1, memory.sources))
             return {"effective_sample_size": effective_sample_size(weight, ratio)}
         target, sources = memory.weight[0], memory.weight[1:]
         covered = jnp.where(memory.visits[1:].any(0)[memory.pair], target, 0)
@@ -100,6 +100,12 @@ class RWTLearner(Learner):
     def corrects(self, memory: Memory) -> bool:
         """Whether there are two stages. With no source, RWT is the target-only learner."""
         return self.transfer == "rwt" and memory.sources > 0
+
+    def centres_ratio(self, state: RWTState) -> bool:
+        """Whether labels are centred on the value of staying put. A ratio of 1 needs no centre."""
+        return (
+            self.centre and self.corrects(state.memory) and self.ratio_method(state.spec) != "one"
+        )
 
     def ratio_method(self, spec: Spec) -> str:
         if self.transfer != "rwt":
@@ -140,9 +146,8 @@ class RWTLearner(Learner):
 
         def refit(source: tuple[LearnedRatio, Array]) -> LearnedRatio:
             ratio, data_set = source
-            own_key = jax.random.fold_in(key, data_set)
-            settings = self.ratio_samples, self.ratio_shrinkage
-            return ratio.refit(own_key, state.spec, memory, data_set, *settings)
+            bits = jax.random.bits(key, (3, self.ratio_samples), jnp.uint32)
+            return ratio.refit(bits, state.spec, memory, data_set, self.ratio_shrinkage)
 
         sources = state.ratios, 1 + jnp.arange(memory.sources, dtype=jnp.int32)
         ratios = when(state.refit_due, lambda: jax.lax.map(refit, sources), state.ratios)

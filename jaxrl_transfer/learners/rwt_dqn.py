@@ -16,16 +16,26 @@ from jaxrl_transfer.pytree import setting
 
 
 class Network(nn.Module):
-    """A ReLU network whose output starts at zero."""
+    """A ReLU network from inputs [d, N] to values [A, N], which start at zero.
+
+    With the batch on the last axis, the narrow first and last layers vectorise on a CPU, which
+    nearly halves the time of an update against `nn.Dense`.
+    """
 
     hidden: tuple[int, ...]
     actions: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        for width in self.hidden:
-            x = nn.relu(nn.Dense(width, bias_init=nn.initializers.normal(0.5))(x))
-        return nn.Dense(self.actions, kernel_init=nn.initializers.zeros)(x)
+        weights = nn.initializers.lecun_normal(in_axis=1, out_axis=0)
+        for index, width in enumerate(self.hidden):
+            # Biases start apart, or every unit's kink would pass through the mean state.
+            x = nn.relu(self._layer(str(index), x, width, weights, nn.initializers.normal(0.5)))
+        return self._layer("out", x, self.actions, nn.initializers.zeros, nn.initializers.zeros)
+
+    def _layer(self, name: str, x: Array, width: int, weights: Any, biases: Any) -> Array:
+        kernel = self.param(f"kernel_{name}", weights, (width, len(x)))
+        return kernel @ x + self.param(f"bias_{name}", biases, (width, 1))
 
 
 class DQNState(ReplayState):
@@ -88,7 +98,7 @@ class RWTDQN(ReplayLearner):
             x = coordinates(spec.features, obs)
             if self.standardise:
                 x = (x - state.mean) / spread(state.mean, state.variance)
-        return jnp.column_stack([x, (2 * h + 1) / spec.horizon - 1]) if self.step_input else x
+        return jnp.vstack([x.T, (2 * h + 1) / spec.horizon - 1]) if self.step_input else x.T
 
     def outputs(self, state: DQNState, part: str, params: Any, inputs: Array) -> Array:
         return jnp.asarray(self._network(state.spec, part).apply(params, inputs))

@@ -35,6 +35,10 @@ class Points(NamedTuple):
     features: Array  # [P, n, F]
     variance: Array  # [P, n] the prior variance that the form does not get from the features
 
+    @property
+    def flat(self) -> Array:
+        return self.features.reshape(len(self.features), -1)
+
 
 class Form(PyTree):
     """The factored regressions. They depend on where the data is, and not on its labels."""
@@ -63,21 +67,30 @@ class Form(PyTree):
     def predict(self, coefficients: Array, points: Any) -> Array:
         """[A, P]"""
         flat = coefficients.reshape(len(coefficients), -1)
-        return matmul(points.features.reshape(len(points.features), -1), flat.T).T
+        return matmul(points.flat, flat.T).T
 
     def variances(self, h: Array, points: Any) -> Array:
-        """[n, A, P] posterior variances. In a joint fit, the first is that of the whole estimate."""
+        """[n, A, P] posterior variances. In a joint fit, the first is the whole estimate's."""
         raise NotImplementedError
 
     def ahead(self, memory: Memory) -> Any:
         """The points whose values the labels need."""
         return self.embed(memory.next_obs)
 
+    def behind(self, memory: Memory) -> Points:
+        """Each slot's own observation."""
+        return self.embed(memory.obs)
+
     def next_values(self, memory: Memory, values: Array) -> tuple[Array, Array]:
         """From values at the points `ahead`: each slot's next value [C], and their mean."""
         live = memory.filled & ~memory.terminated
         values = jnp.where(live, values, 0)
         return values, values.sum() / jnp.maximum(live.sum(), 1)
+
+    def staying_values(self, memory: Memory, values: Array, coefficients: Array) -> Array:
+        """[C] about what each slot's next value would be if the state stayed as it was."""
+        best = jnp.where(memory.filled, self.predict(coefficients, self.behind(memory)).max(0), 0)
+        return best - best.sum() / jnp.maximum(memory.size, 1) + self.next_values(memory, values)[1]
 
     def information_gain(self) -> Array:
         return self.correction.information_gain.sum()
@@ -114,8 +127,7 @@ class TableForm(Form):
     def observe(self, memory: Memory, weight: Array, episode: Transitions, slots: Array) -> Self:
         def add_row(fits: TableRidge, row: Transitions) -> tuple[TableRidge, None]:
             group = row.step if memory.stages > 1 else 0, row.action
-            fit = jax.tree.map(lambda x: x[group], fits).update(row.obs, row.weight)
-            return jax.tree.map(lambda x, new: x.at[group].set(new), fits, fit), None
+            return fits.update(row.obs, row.weight, group), None
 
         return self.replace(correction=jax.lax.scan(add_row, self.correction, episode)[0])
 
@@ -143,10 +155,10 @@ class TableForm(Form):
         return slice(None)
 
     def next_values(self, memory: Memory, values: Array) -> tuple[Array, Array]:
-        ahead = values.at[memory.next_obs].get(
-            mode="promise_in_bounds", wrap_negative_indices=False
-        )
-        return jnp.where(memory.terminated, 0, ahead), values.mean()
+        return jnp.where(memory.terminated, 0, values[memory.next_obs]), values.mean()
+
+    def staying_values(self, memory: Memory, values: Array, coefficients: Array) -> Array:
+        return values[memory.obs]
 
 
 class DualForm(Form):
@@ -154,7 +166,7 @@ class DualForm(Form):
 
     Attributes:
         obs: [C, ...] the observation in each slot.
-        grams: [C, C] the baseline's kernel between them.
+        gram: [C, C] the baseline's kernel between them.
     """
 
     obs: Array | None = None
@@ -221,8 +233,8 @@ class FeatureForm(Form):
     Attributes:
         landmarks: [L, ...] observations that span the data.
         maps: [n, L, L] from each kernel's values at the landmarks to its features.
-        here: [C, n * L] the features of each slot's observation.
-        there: Those of its next observation.
+        here: Each slot's observation, embedded.
+        there: Its next observation.
         moments: [n, T, A, n * L, n * L] each side's second moments.
     """
 
@@ -238,17 +250,13 @@ class FeatureForm(Form):
         landmarks = memory.obs[_farthest_points(points, memory.filled, self.size)]
         maps = jnp.stack([nystrom_map(prior.gram(landmarks, landmarks)) for prior in self.priors])
         form = self.replace(landmarks=landmarks, maps=maps)
-        here = form.embed(memory.obs).features.reshape(len(memory.obs), -1)
-        weights = _grouped(memory, weight, memory.step, memory.action)
-        flat = weights.reshape(-1, len(here))
-        moments = jax.lax.map(functools.partial(second_moment, here), flat)
-        moments = moments.reshape(weights.shape[:-1] + moments.shape[1:])
+        here = form.embed(memory.obs)
+        moments = _moments(here, _grouped(memory, weight, memory.step, memory.action))
         return form.replace(here=here, there=form.embed(memory.next_obs), moments=moments)._factor()
 
     def observe(self, memory: Memory, weight: Array, episode: Transitions, slots: Array) -> Self:
-        here = self.embed(episode.obs).features.reshape(len(slots), -1)
-        weights = _grouped(memory, episode.weight.astype(float), episode.step, episode.action)
-        added = _each(functools.partial(second_moment, here))(weights)
+        here = self.embed(episode.obs)
+        added = _moments(here, _grouped(memory, episode.weight, episode.step, episode.action))
         here, there = jax.tree.map(
             lambda old, new: old.at[slots].set(new, mode="drop"),
             (self.here, self.there),
@@ -259,7 +267,7 @@ class FeatureForm(Form):
     def solve(self, memory: Memory, h: Array, weight: Array, labels: Array) -> Array:
         taken = memory.action == jnp.arange(memory.num_actions)[:, None]
         totals = jnp.where(taken[:, None], weight * labels, 0)
-        sums = matmul(totals.reshape(-1, len(self.here)), self.here).reshape(*totals.shape[:2], -1)
+        sums = matmul(totals, self.here.flat)
 
         def solve(baseline: Any, correction: FeatureRidge, sums: Array, moment: Array) -> Array:
             if baseline is None:
@@ -291,6 +299,9 @@ class FeatureForm(Form):
     def ahead(self, memory: Memory) -> Points:
         return self.there
 
+    def behind(self, memory: Memory) -> Points:
+        return self.here
+
     def information_gain(self) -> Array:
         held = self.baseline.information_gain.sum() if self.joint and self.baseline else 0
         return super().information_gain() - held
@@ -321,6 +332,12 @@ def _grouped(memory: Memory, weight: Array, step: Any, action: Array) -> Array:
     if memory.stages > 1:
         own = own & (step == jnp.arange(memory.stages)[:, None, None])
     return weight[..., None, None, :] * own
+
+
+def _moments(points: Points, weights: Array) -> Array:
+    """[..., n * L, n * L] for each of `weights` [..., P]."""
+    moment = functools.partial(second_moment, points.flat)
+    return jnp.vectorize(moment, signature="(p)->(f,f)")(weights)
 
 
 def _feature_variance(fits: FeatureRidge, features: Array) -> Array:

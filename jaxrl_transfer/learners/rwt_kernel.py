@@ -22,7 +22,7 @@ from jaxrl_transfer.pytree import PyTree, setting
 MOST_EXACT_ENTRIES = 2**26
 """Stages x actions x points^2 in an exact form: 4,096 points for four actions and shared stages."""
 MOST_FEATURE_ENTRIES = 2**29
-"""Slots x actions x features in the feature form: a million slots at the default landmarks."""
+"""Slots x stages x actions x features in the feature form: a million slots at the default landmarks."""
 FIT_STAGES = 8
 """The most steps whose labels the marginal likelihood reads."""
 
@@ -38,7 +38,7 @@ class Lemma(PyTree):
 
 class Sweep(NamedTuple):
     coefficients: Array  # [H, A, ...] of Q, less a constant at each step
-    values: Array  # [H, P] at the form's points, one step later
+    labels: Array  # [H, n, C] less the same constant
 
 
 class KernelState(RWTState):
@@ -66,11 +66,14 @@ class RWTKernel(RWTLearner):
     fit: Literal["joint", "two-stage"] = setting(
         "joint", doc="joint lets target data repair the baseline's error too.", static=True
     )
-    bonus_scale: float = setting(0.5, doc="Posterior deviations in the bonus.", least=0)
+    bonus_scale: float = setting(1.0, doc="Posterior deviations in the bonus.", least=0)
     source_bonus_scale: float = setting(
         0.5, doc="The same for the baseline, in a two-stage fit.", least=0
     )
-    lemma: Lemma | None = setting(None, doc="A table here makes the scales multiply Lemma B.1's.")
+    bonus_growth: float = setting(
+        0.25, doc="The bonus grows as (1 + episodes / 100) to this power.", least=0, most=0.5
+    )
+    lemma: Lemma | None = setting(None, doc="A table here puts Lemma B.1 in place of that.")
     form: Literal["auto", "table", "dual", "features"] = setting(
         "auto",
         doc="auto: table if the task is finite and small enough, else features.",
@@ -93,14 +96,6 @@ class RWTKernel(RWTLearner):
         variance = _label_variance(spec, sides.weight, sides.reward - level)
         priors = [prior.replace(variances=prior.guess(variance)) for prior in self._priors(state)]
         form = form.replace(priors=tuple(priors)).rebuild(state.memory, sides.weight)
-        state = state.replace(form=form, level=level)
-        if self._fits(form) and state.memory.sources:
-            # Labels depend on values, and values on the fit, so go round twice.
-            def refit(index: Array, fitted: tuple[Form, Array]) -> tuple[Form, Array]:
-                now = state.replace(form=fitted[0], level=fitted[1])
-                return self._refit(jax.random.fold_in(key, index), now, sides)
-
-            form, level = jax.lax.fori_loop(0, 2, refit, (form, level))
         return self._planned(state.replace(form=form, level=level), sides)
 
     def act(self, key: Array, state: KernelState, obs: Array, h: Array) -> Array:
@@ -149,7 +144,8 @@ class RWTKernel(RWTLearner):
     def bonus(self, state: KernelState, h: Array, points: Any) -> Array:
         """[A, P] eq. 9. A joint fit has one term, which holds the baseline's uncertainty too."""
         form = state.form
-        scales: list[Any] = [self.bonus_scale, self.source_bonus_scale]
+        # At a constant scale, a few unlucky samples can hide the best action for ever.
+        radii = [(1 + state.episodes / 100) ** self.bonus_growth] * 2
         if (lemma := self.lemma) is not None:
             ridges = form.priors[-1].ridge, form.priors[0].ridge
             source, target = lemma_radii(
@@ -160,11 +156,11 @@ class RWTKernel(RWTLearner):
                 (lemma.alpha_0, lemma.alpha_1, lemma.beta_1),
                 lemma.ratio_error,
             )
-            scales = [scales[0] * target / ridges[1] ** 0.5, scales[1] * source / ridges[0] ** 0.5]
+            radii = [target / ridges[1] ** 0.5, source / ridges[0] ** 0.5]
         variances = form.variances(h, points)
-        bonus = scales[0] * jnp.sqrt(variances[0])
+        bonus = self.bonus_scale * radii[0] * jnp.sqrt(variances[0])
         if form.baseline is not None and not form.joint:
-            bonus += scales[1] * jnp.sqrt(variances[1])
+            bonus += self.source_bonus_scale * radii[1] * jnp.sqrt(variances[1])
         return bonus
 
     def sweep(self, state: KernelState, sides: Sides, optimistic: bool = False) -> Sweep:
@@ -182,26 +178,31 @@ class RWTKernel(RWTLearner):
             greatest = 2 * jnp.abs(sides.reward).max() + bonus.max()
             least = -greatest
 
-        def backup(carry: tuple[Array, Array], h: Array) -> tuple[tuple[Array, Array], Sweep]:
-            later, steps_left = carry
-            labels, prior_mean = self._labels(state, sides, later)
+        def backup(carry: tuple[Array, ...], h: Array) -> tuple[tuple[Array, ...], Sweep]:
+            values, coefficients, steps_left = carry
+            labels, prior_mean = self._labels(state, sides, values, coefficients)
             coefficients = form.solve(memory, h, memory.at_step(sides.weight, h), labels)
             q = prior_mean + form.predict(coefficients, points) + at_stage(bonus, h)
             steps_left = 1 + self.discount * steps_left
             # An episode may end at any step, so the bounds hold for one reward as well as for all.
             lowest = jnp.minimum(least, least * steps_left)
             values = q.max(0).clip(lowest, jnp.maximum(greatest, greatest * steps_left))
-            return (values, steps_left), Sweep(coefficients, later)
+            return (values, coefficients, steps_left), Sweep(coefficients, labels)
 
-        last = jnp.zeros(shape[1]), jnp.zeros(())
+        like = jax.eval_shape(form.solve, memory, jnp.int32(0), sides.weight, sides.reward)
+        last = jnp.zeros(shape[1]), jnp.zeros(like.shape), jnp.zeros(())
         return jax.lax.scan(backup, last, jnp.arange(state.spec.horizon), reverse=True)[1]
 
-    def _labels(self, state: KernelState, sides: Sides, later: Array) -> tuple[Array, Array]:
-        """Eqs. 4 and 5 for all slots, [n, C], less the prior mean of Q; and that mean."""
-        next_value, mean = state.form.next_values(state.memory, later)
-        centre = mean if self.centre else 0.0
+    def _labels(
+        self, state: KernelState, sides: Sides, values: Array, coefficients: Array
+    ) -> tuple[Array, Array]:
+        """Eqs. 4 and 5 from the next step's fit: [n, C] less the prior mean of Q, and that mean."""
+        next_value, mean = state.form.next_values(state.memory, values)
+        centre: Any = 0.0
+        if self.centres_ratio(state):
+            centre = state.form.staying_values(state.memory, values, coefficients)
         labels = aligned_labels(sides.reward, sides.ratio, next_value, self.discount, centre)
-        prior_mean = state.level + self.discount * centre
+        prior_mean = state.level + self.discount * mean * self.centre
         return labels - prior_mean, prior_mean
 
     def _planned(self, state: KernelState, sides: Sides) -> KernelState:
@@ -214,8 +215,7 @@ class RWTKernel(RWTLearner):
         if self._fits(form):
             horizon = state.spec.horizon
             steps = np.linspace(0, horizon - 1, min(horizon, FIT_STAGES)).round().astype(int)
-            values = self.sweep(state, sides).values[steps]
-            labels = jax.vmap(lambda later: self._labels(state, sides, later)[0])(values)
+            labels = self.sweep(state, sides).labels[steps]
             weights = jax.vmap(lambda h: memory.at_step(sides.weight, h))(steps)
             variance = _label_variance(state.spec, weights, labels)
             # Shared stages give each point several labels; stages apart are groups of their own.
@@ -269,8 +269,8 @@ class RWTKernel(RWTLearner):
         if name == "table":
             if not states or states > most_exact:
                 raise UserError(
-                    f"rwt-kernel's table form holds up to {most_exact:,} states here, and this task "
-                    f'has {states or "infinitely many"}. Use form = "features", or rwt-tabular.'
+                    f"rwt-kernel's table form holds up to {most_exact:,} states here, and this "
+                    f'task has {states or "no end of them"}. Use form = "features", or rwt-tabular.'
                 )
             return TableForm(*fields, states)
         if name == "dual":
@@ -282,7 +282,7 @@ class RWTKernel(RWTLearner):
             return DualForm(*fields)
         if states and spec.features is None:
             raise UserError('form = "features" needs states with features. Use "table".')
-        most = MOST_FEATURE_ENTRIES // (spec.num_actions * len(priors) * self.landmarks)
+        most = MOST_FEATURE_ENTRIES // len(priors) // max(groups * self.landmarks, spec.horizon)
         if slots > most:
             raise UserError(
                 f"rwt-kernel's feature form holds up to {most:,} rows here, and this run needs "

@@ -21,7 +21,7 @@ class Memory(PyTree):
 
     Attributes:
         stages: The horizon if steps are told apart; else 1, and every `step` is 0.
-        weight: [D, C] visits. `reward`, `reward_variance` and the known `ratio` are means over them.
+        weight: [D, C] visits. `reward`, `reward_variance` and the known `ratio` are their means.
         edges: On a finite task, finds each transition's slot.
         visits: On a finite task, [D, stages * A * S] visits of each pair.
         members: On other tasks, [D, C] the slots of each set.
@@ -122,14 +122,12 @@ class Memory(PyTree):
         sets = 1 + jnp.arange(self.sources, dtype=jnp.int32)
         return jax.lax.scan(add_source, self, (sets, self._staged(sources)))[0]
 
-    def draw(
-        self, key: Array, first: Any, last: Any, shape: tuple[int, ...]
-    ) -> tuple[Array, Array]:
-        """The set and slot of visits drawn uniformly from sets `first` to `last`, if any exist."""
+    def draw(self, bits: Array, first: Any, last: Any) -> tuple[Array, Array]:
+        """The set and slot of a uniform visit in sets `first` to `last`, for each random word."""
         ends = jnp.cumsum(self.totals)
         starts = ends - self.totals
         count = jnp.maximum(ends[last] - starts[first], 1).astype(jnp.uint32)
-        index = starts[first] + (jax.random.bits(key, shape, jnp.uint32) % count).astype(jnp.int32)
+        index = starts[first] + (bits % count).astype(jnp.int32)
         data_set = (index[..., None] >= ends[:-1]).sum(-1, dtype=jnp.int32).clip(first, last)
         if self.members is not None:
             return data_set, self.members[data_set, index - starts[data_set]]

@@ -1,4 +1,4 @@
-"""The kernels and ridges of `rwt-kernel`: what the user gave, and the rest by marginal likelihood."""
+"""The kernels and ridges of `rwt-kernel`: as given, or else by marginal likelihood."""
 
 import math
 from typing import Any, Self
@@ -25,7 +25,7 @@ FIT_POINTS = 128
 """The most points of one action and side that the likelihood is computed on."""
 FIT_STEPS = 4
 """Fixed-point updates in one fit. Each fit starts from the last."""
-GUESS_WEIGHT = 0.5
+GUESS_WEIGHT = 2.0
 
 
 class Prior(PyTree):

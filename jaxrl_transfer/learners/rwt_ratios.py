@@ -66,13 +66,10 @@ class LearnedRatio(PyTree):
         score = density_ratio.linear(self.coefficients, self._features(spec, memory, slot))
         return jnp.clip(score if self.method == "ulsif" else jnp.exp(score), 0, LARGEST_RATIO)
 
-    def refit(
-        self, key: Array, spec: Spec, memory: Memory, data_set: Array, samples: int, ridge: float
-    ) -> Self:
-        """Fitted afresh to `samples` draws from the target and twice as many from one source."""
-        source_key, target_key = jax.random.split(key)
-        _, source = memory.draw(source_key, data_set, data_set, (2 * samples,))
-        _, target = memory.draw(target_key, 0, 0, (samples,))
+    def refit(self, bits: Array, spec: Spec, memory: Memory, data_set: Array, ridge: float) -> Self:
+        """Fitted afresh. Random `bits` [3, N] draw N target rows, and 2N from this source."""
+        _, target = memory.draw(bits[0], 0, 0)
+        _, source = memory.draw(bits[1:].ravel(), data_set, data_set)
         fit = self._standardised_on(spec, memory, source)
         source_weight, target_weight = density_ratio.matching_weights(
             fit._states(spec, memory.obs[source]),
@@ -86,7 +83,7 @@ class LearnedRatio(PyTree):
             fit._features(spec, memory, source),
             source_weight,
             fit._features(spec, memory, target),
-            target_weight * seen / (seen + samples),
+            target_weight * seen / (seen + len(target)),
             ridge,
         )
         return fit.replace(coefficients=coefficients)

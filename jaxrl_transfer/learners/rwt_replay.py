@@ -1,4 +1,4 @@
-"""RWT by gradient steps on replayed batches, with epsilon-greedy actions (Chai et al., section 5)."""
+"""RWT by gradient steps on replayed batches, acting epsilon-greedily (Chai et al., section 5)."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ class ReplayState(RWTState):
 
 
 class Batch(PyTree):
-    """[B] samples. Where there are sources, the first half is theirs."""
+    """[..., B] samples. Where there are sources, the first half is theirs."""
 
     inputs: Any
     action: Array
@@ -66,7 +66,7 @@ class ReplayLearner(RWTLearner):
         raise NotImplementedError
 
     def outputs(self, state: Any, part: str, params: Any, inputs: Any) -> Array:
-        """[N, A] the values of the baseline or of the correction."""
+        """[A, N] the values of the baseline or of the correction."""
         raise NotImplementedError
 
     @property
@@ -74,7 +74,7 @@ class ReplayLearner(RWTLearner):
         return True
 
     def q(self, state: Any, params: Any, obs: Array, h: Array) -> Array:
-        """[N, A] baseline plus correction (eq. 6)."""
+        """[A, N] baseline plus correction (eq. 6)."""
         inputs = self.inputs(state, obs, h)
         first, *rest = (self.outputs(state, part, params[part], inputs) for part in params)
         return sum(rest, first)
@@ -82,11 +82,11 @@ class ReplayLearner(RWTLearner):
     def act(self, key: Array, state: Any, obs: Array, h: Array) -> Array:
         progress = jnp.minimum(state.episodes / self.decay_episodes, 1)
         epsilon = self.epsilon + progress * (self.final_epsilon - self.epsilon)
-        q = self.q(state, state.params, obs[None], jnp.reshape(h, 1))[0]
+        q = self.q(state, state.params, obs[None], jnp.reshape(h, 1))[:, 0]
         return epsilon_greedy(key, q, epsilon)
 
     def recommend(self, state: Any) -> Policy:
-        return lambda obs, h: self.q(state, state.params, obs[None], jnp.reshape(h, 1))[0].argmax()
+        return lambda obs, h: self.q(state, state.params, obs[None], jnp.reshape(h, 1)).argmax()
 
     def update(self, key: Array, state: Any, episode: Transitions) -> Any:
         ratio_key, train_key = jax.random.split(key)
@@ -118,18 +118,18 @@ class ReplayLearner(RWTLearner):
     def draw(self, key: Array, state: Any) -> tuple[Transitions, Array]:
         """Rows [updates, B] with their ratios, and whether each is at the last step."""
         memory, horizon = state.memory, state.spec.horizon
-        source_key, target_key, step_key = jax.random.split(key, 3)
+        bits, step_bits = jax.random.bits(key, (2, self.updates, self.batch_size), jnp.uint32)
         half = self.batch_size // 2 if memory.sources else 0
-        data_set, slot = memory.draw(target_key, 0, 0, (self.updates, self.batch_size - half))
+        data_set, slot = memory.draw(bits[:, half:], 0, 0)
         ratio = jnp.ones(slot.shape)
         if half:
-            sets, slots = memory.draw(source_key, 1, memory.sources, (self.updates, half))
+            sets, slots = memory.draw(bits[:, :half], 1, memory.sources)
             source_ratio = self.drawn_ratio(state, sets.ravel(), slots.ravel()).reshape(sets.shape)
             pairs = (sets, data_set), (slots, slot), (source_ratio, ratio)
             data_set, slot, ratio = (jnp.hstack(pair) for pair in pairs)
         step = memory.step[slot]
         if memory.stages == 1 and self.sees_step:  # any row serves any step
-            step = (jax.random.bits(step_key, slot.shape, jnp.uint32) % horizon).astype(jnp.int32)
+            step = (step_bits % horizon).astype(jnp.int32)
         weight = memory.weight[data_set, slot] * (memory.totals[data_set] > 0)
         rows = Transitions(
             memory.obs[slot],
@@ -151,13 +151,13 @@ class ReplayLearner(RWTLearner):
         later = jnp.minimum(rows.step + 1, state.spec.horizon - 1)
 
         def value(obs: Array, size: int) -> Array:
-            best = self.q(state, state.lagged, obs[:size], later[:size]).max(-1)
+            best = self.q(state, state.lagged, obs[:size], later[:size]).max(0)
             return jnp.pad(jnp.where(last[:size], 0, best), (0, len(last) - size))
 
         next_value = jnp.where(rows.terminated, 0, value(rows.next_obs, len(last)))
         centre: Any = 0.0
-        if self.centre and self.corrects(state.memory) and self.ratio_method(state.spec) != "one":
-            centre = value(rows.obs, len(last) // 2)  # the value of staying put
+        if self.centres_ratio(state):
+            centre = value(rows.obs, len(last) // 2)
         label = aligned_labels(rows.reward, rows.ratio, next_value, self.discount, centre)
         return Batch(self.inputs(state, rows.obs, rows.step), rows.action, label, rows.weight)
 
@@ -166,13 +166,13 @@ class ReplayLearner(RWTLearner):
 
         def taken(part: str, rows: Batch) -> Array:
             q = self.outputs(state, part, params[part], rows.inputs)
-            return jnp.where(rows.action[:, None] == jnp.arange(q.shape[1]), q, 0).sum(-1)
+            return jnp.where(rows.action == jnp.arange(len(q))[:, None], q, 0).sum(0)
 
         error = batch.label - taken("baseline", batch)
         if "correction" in params:
             half = len(error) // 2
             residual = jax.lax.stop_gradient(error[half:])
-            correction = taken("correction", jax.tree.map(lambda x: x[half:], batch))
+            correction = taken("correction", jax.tree.map(lambda x: x[..., half:], batch))
             error = jnp.concatenate([error[:half], residual - correction])
         return (batch.weight * error**2).mean()
 

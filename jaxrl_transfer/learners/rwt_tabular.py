@@ -40,7 +40,7 @@ class RWTTabular(ReplayLearner):
         return h, obs
 
     def outputs(self, state: ReplayState, part: str, params: Array, inputs: Any) -> Array:
-        return params[inputs]
+        return params[inputs].T
 
     def train(self, key: Array, state: ReplayState) -> ReplayState:
         return super().train(key, state) if self.method == "adam" else self.sweep(state)
@@ -50,12 +50,13 @@ class RWTTabular(ReplayLearner):
         memory, sides = state.memory, self.sides(state)
 
         def backup(later: Array, h: Array) -> tuple[Array, dict[str, Array]]:
-            centre = later.mean() if self.centre else 0.0
+            centre = later[memory.obs] if self.centres_ratio(state) else 0.0
             next_value = jnp.where(memory.terminated, 0, later[memory.next_obs])
             labels = aligned_labels(sides.reward, sides.ratio, next_value, self.discount, centre)
             weight = memory.at_step(sides.weight, h)
             counts, sums = memory.by_pair(jnp.stack([weight, weight * labels]))
-            q = (sums[-1] + self.ridge * self.discount * centre) / (counts[-1] + self.ridge)
+            prior_mean = self.discount * later.mean() * self.centre
+            q = (sums[-1] + self.ridge * prior_mean) / (counts[-1] + self.ridge)
             tables = {"baseline": q.T}
             if self.corrects(memory):
                 correction = (sums[0] - counts[0] * q) / (counts[0] + self.correction_ridge)

@@ -8,7 +8,7 @@ K (K + ridge)^-1.
 """
 
 import numbers
-from typing import Self
+from typing import Any, Self
 
 import chex
 import jax
@@ -82,7 +82,8 @@ class TableRidge(PyTree):
     """The exact form on a fixed set of S points, where one more sample costs S^2.
 
     Attributes:
-        covariance: [S, S] the posterior covariance.
+        covariance: [S, S] the posterior covariance. It is symmetric only up to rounding, which
+            cancels along a row: averaging it with its transpose would cost two digits.
     """
 
     covariance: Array
@@ -98,30 +99,27 @@ class TableRidge(PyTree):
             floor = least_noise(len(weight), jnp.diagonal(gram).max())
         dual = DualRidge.fit(gram, weight, ridge, floor)
         whitened, precision = dual.whiten(gram), _precision(weight, dual.ridge, floor)
-        # Subtracting from the prior leaves only rounding in a well-sampled point's column, which
-        # `predict` then multiplies by its weight. Such columns have a form that does not subtract.
-        known = precision * jnp.diagonal(gram) > 1
-        columns = jnp.where(
+        # Subtracting from the prior leaves only rounding in a well-sampled point's row, which
+        # `predict` then multiplies by its weight. Such rows have a form that does not subtract.
+        known = (precision * jnp.diagonal(gram) > 1)[:, None]
+        covariance = jnp.where(
             known,
-            matmul(whitened, dual.root) / jnp.where(known, precision, 1),
+            matmul(whitened, dual.root).T / jnp.where(known, precision[:, None], 1),
             gram - matmul(whitened, whitened.T),
         )
-        later = jnp.arange(len(weight)) > jnp.arange(len(weight))[:, None]
-        surer = jnp.where(precision == precision[:, None], later, precision > precision[:, None])
-        covariance = jnp.where(surer, columns, columns.T)
         return cls(covariance, weight, dual.ridge, floor, dual.information_gain)
 
-    def update(self, point: Array, weight: ArrayLike = 1) -> Self:
-        """With `weight` more samples at the point of this index."""
-        before = self.weight[point]
-        old, new = (_precision(n, self.ridge, self.floor) for n in (before, before + weight))
-        column = self.covariance[point]
-        gain = (new - old) * jnp.maximum(column[point], 0)
-        column = column * jnp.sqrt((new - old) / (1 + gain))
+    def update(self, point: Array, weight: ArrayLike = 1, at: tuple[Any, ...] = ()) -> Self:
+        """With `weight` more samples at one point. `at` picks one fit from a stack, in place."""
+        size = self.weight.shape[-1]
+        before, noise = self.weight[*at, point], (self.ridge[at], self.floor[at])
+        added = _precision(before + weight, *noise) - _precision(before, *noise)
+        row, column = self.covariance[*at, point], self.covariance[*at, jnp.arange(size), point]
+        gain = added * jnp.maximum(row[point], 0)
         return self.replace(
-            covariance=self.covariance - column[:, None] * column,
-            weight=self.weight.at[point].add(weight),
-            information_gain=self.information_gain + jnp.log1p(gain),
+            covariance=self.covariance.at[at].add(column[:, None] * (row * (-added / (1 + gain)))),
+            weight=self.weight.at[*at, point].add(weight),
+            information_gain=self.information_gain.at[at].add(jnp.log1p(gain)),
         )
 
     def predict(self, label_sums: Array) -> Array:
@@ -160,7 +158,7 @@ class FeatureRidge(PyTree):
 
     @classmethod
     def from_moment(cls, moment: Array, ridge: ArrayLike) -> Self:
-        ridge = _checked(ridge)
+        ridge = jnp.maximum(_checked(ridge), 1e-20 * jnp.diagonal(moment).max())  # or it overflows
         # Relative to each feature's own size, so that badly scaled features lose nothing.
         jitter = jnp.diag(least_noise(len(moment), jnp.diagonal(moment)))
         root, log_det = _inverse_root(moment + jitter, jnp.full(len(moment), ridge**-0.5))

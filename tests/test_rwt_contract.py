@@ -1,0 +1,73 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from rwt_oracle import quick_compiles  # noqa: F401
+
+from jaxrl_transfer import Env, Spec, TabularMDP, make_learner, testing
+from jaxrl_transfer.core import FixedTask, stack
+from jaxrl_transfer.sources import Uniform
+
+
+class Line(Env):
+    """Walk right, at a cost, to a prize that ends the episode. Observations are badly scaled."""
+
+    cost: float
+
+    @property
+    def spec(self):
+        return Spec(4, 2, obs_shape=(2,))
+
+    def reset(self, key):
+        return jnp.zeros(()), jnp.array([1e6, 7.0])
+
+    def step(self, key, state, action, h):
+        state = state + action
+        obs = jnp.array([1e6 + 1e3 * state, 7.0])
+        return state, obs, (state == 3) - self.cost * action, state == 3
+
+
+def staged_task():
+    """The rewarding action, and where each action leads, change from step to step."""
+    rng = np.random.default_rng(3)
+    transitions = rng.dirichlet(np.full(3, 0.3), size=(2, 3, 3, 2))
+    rewards = rng.normal(size=(3, 3, 2))
+    target, source = (
+        TabularMDP.from_dense(3, moves, rewards + shift, np.full(3, 1 / 3), width=3)
+        for moves, shift in ((transitions[0], 0), (transitions.mean(0), np.array([1.0, -1.0])))
+    )
+    return FixedTask(target, stack([source]))
+
+
+LINE = FixedTask(Line(0.1), stack([Line(0.5)]))
+SMALL = {"updates": 4, "batch_size": 16, "learning_rate": 0.01}
+TRIALS = {
+    "rwt-kernel": ({}, staged_task),
+    "rwt-tabular": ({}, staged_task),
+    "rwt-dqn": ({"hidden": [16], "correction_hidden": [], "ratio": "one", **SMALL}, lambda: LINE),
+}
+
+
+@pytest.fixture(scope="module", params=TRIALS)
+def trial(request):
+    """The tolerance makes the kernel and tabular learners reach the optimum of a task by stage."""
+    settings, task = TRIALS[request.param]
+    return testing.Trial(make_learner(request.param, **settings), task(), Uniform(15), 1000, 1e-4)
+
+
+@pytest.mark.parametrize("check", testing.CHECKS)
+def test_contract(trial, check):
+    if check is testing.solves_the_task and trial.run.task is LINE:
+        assert trial.play(400)[1]["value"][0] == pytest.approx(0.7, abs=1e-4)  # it has no gap
+    else:
+        check(trial)
+
+
+def test_adam_on_tables_reaches_the_optimum():
+    learner = make_learner("rwt-tabular", method="adam", source_rounds=5, **SMALL)
+    testing.solves_the_task(testing.Trial(learner, source=Uniform(10)))
+
+
+def test_the_default_kernel_learner_on_repeated_and_badly_scaled_vectors():
+    trial = testing.Trial(make_learner("rwt-kernel", landmarks=8), LINE, Uniform(30))
+    _, scores = trial.play(40, capacity=512)
+    assert not scores["failed"][0] and scores["value"][0] == pytest.approx(0.7, abs=1e-4)
