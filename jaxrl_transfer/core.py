@@ -10,6 +10,9 @@ from jax import Array
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.pytree import PyTree, static
 
+FIRST_CAPACITY = 1024
+"""The slots that growing storage starts with."""
+
 Policy = Callable[[Array, Array], Array]
 """An action from an observation and the step, which counts from 0."""
 
@@ -33,7 +36,7 @@ class Spec(PyTree):
     by_stage: bool = static(default=False)
     features: Array | None = None
     reward_bounds: Array | None = None
-    capacity: int = static(default=1024)
+    capacity: int = static(default=FIRST_CAPACITY)
 
     @property
     def table_shape(self) -> tuple[int, int, int]:

@@ -56,6 +56,17 @@ def rollout(key: Array, env: Env, act: Callable[[Array, Array], Array]) -> Trans
     return jax.lax.scan(step, first, (keys[1:], jnp.arange(horizon, dtype=jnp.int32)))[1]
 
 
+def grown_capacity(capacity: int, needed: int) -> int:
+    """The slots to have when `needed` are wanted. Each size compiles, and empty slots cost time,
+    so it doubles while small and then grows by about a quarter."""
+    if needed <= capacity:
+        return capacity
+    if needed <= 2**15:
+        return 1 << (needed - 1).bit_length()
+    step = 1 << needed.bit_length() - 3
+    return (needed * 9 // 8 // step + 1) * step
+
+
 class Total(PyTree):
     """A compensated sum: plain float32 is off by 1% after a million additions."""
 

@@ -180,7 +180,7 @@ def test_storage_that_grows_drops_no_sample(tmp_path):
     curves, _ = sweep(tmp_path, task=task, seeds=1, episodes=1200)
     [path] = (tmp_path / STORE).glob("*/*.safetensors")
     arrays, header = storage.load(path)
-    assert header["capacity"] > program.FIRST_CAPACITY
+    assert header["capacity"] > jt.Spec(1, 1).capacity
     assert arrays["state.state.model.moves"].sum() == 4800
     learner = jt.make_learner("reward-free", reachability=0)
     _, whole = jt.run(learner, jt.make_task(task.pop("name"), **task), episodes=1200, checkpoints=4)

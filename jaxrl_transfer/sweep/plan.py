@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_transfer.core import FIRST_CAPACITY
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.loop import Run, spaced_checkpoints
 from jaxrl_transfer.pytree import PyTree
@@ -16,7 +17,6 @@ from jaxrl_transfer.settings import fields_of
 from jaxrl_transfer.sweep import store
 from jaxrl_transfer.sweep.config import Cell, Config
 from jaxrl_transfer.sweep.program import (
-    FIRST_CAPACITY,
     Layout,
     Program,
     check_budget,
@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def compiles(self) -> int:
-        """Programs to compile. Storage that grows compiles again each time that it doubles."""
+        """Programs to compile. Storage that grows compiles again at each new size."""
         return len({(cell.layout, cell.width) for cell in self.cells})
 
     @property

@@ -16,13 +16,12 @@ from jax import Array
 
 from jaxrl_transfer import storage
 from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.loop import Progress, Run
+from jaxrl_transfer.loop import Progress, Run, grown_capacity
 
 Arrays = dict[str, np.ndarray]
 
 CHECKPOINTS_A_CALL = 64
 """Fixed, so that neither episodes nor checkpoints are part of what is compiled."""
-FIRST_CAPACITY = 1024
 MOST_COUNT = 2**31 - 1
 
 
@@ -200,7 +199,7 @@ def work(job: Job, device: int = 0) -> Outcome:
     arguments = program.arguments(job.runs)
     while state is None:
         state, needed = program.executable("start")(arguments)
-        if (enough := _enough(capacity, needed)) > capacity:
+        if (enough := grown_capacity(capacity, int(np.max(needed)))) > capacity:
             state, capacity = None, enough
             program = program_for(layout, len(job.runs), capacity, device)
     state = {name: storage.padded(state, name, like) for name, like in program.state.items()}
@@ -219,7 +218,13 @@ def work(job: Job, device: int = 0) -> Outcome:
     scores = {name: column[:, :passed] for name, column in scores.items()}
     played = int((state[".played"] - before).max())
     return Outcome(
-        state, _enough(capacity, needed), int(reached[0]), scores, changed, played, seconds
+        state,
+        grown_capacity(capacity, int(np.max(needed))),
+        int(reached[0]),
+        scores,
+        changed,
+        played,
+        seconds,
     )
 
 
@@ -229,11 +234,6 @@ def check_budget(program: Program, episodes: int) -> None:
             f"{episodes:,} episodes of {program.horizon} steps are more than the "
             f"{MOST_COUNT:,} steps that one run can count."
         )
-
-
-def _enough(capacity: int, needed: Any) -> int:
-    """The least power of two that holds every lane: few sizes, so few compiles."""
-    return max(capacity, 1 << (int(np.max(needed)) - 1).bit_length())
 
 
 def _slots_needed(run: Run, progress: Progress) -> Array:

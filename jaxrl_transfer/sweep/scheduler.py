@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from jaxrl_transfer.core import FIRST_CAPACITY
 from jaxrl_transfer.sweep.plan import Plan, PlannedCell
-from jaxrl_transfer.sweep.program import FIRST_CAPACITY, Job, Outcome
+from jaxrl_transfer.sweep.program import Job, Outcome
 from jaxrl_transfer.sweep.store import Arrays, Record
 from jaxrl_transfer.sweep.workers import Workers
 
