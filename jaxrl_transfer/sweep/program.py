@@ -217,15 +217,8 @@ def work(job: Job, device: int = 0) -> Outcome:
     passed = (stops <= reached[0]).sum()
     scores = {name: column[:, :passed] for name, column in scores.items()}
     played = int((state[".played"] - before).max())
-    return Outcome(
-        state,
-        grown_capacity(capacity, int(np.max(needed))),
-        int(reached[0]),
-        scores,
-        changed,
-        played,
-        seconds,
-    )
+    capacity = grown_capacity(capacity, int(needed.max()))
+    return Outcome(state, capacity, int(reached[0]), scores, changed, played, seconds)
 
 
 def check_budget(program: Program, episodes: int) -> None:
