@@ -123,6 +123,12 @@ class Run(PyTree):
         )
         return spec.horizon + (0 if more is None else more.weight.size)
 
+    def most_slots(self, episodes: int) -> int:
+        """Storage that cannot fill in this many episodes."""
+        return (
+            jax.eval_shape(Run.source_data, self).weight.size + episodes * self.slots_an_episode()
+        )
+
     def start(self, capacity: int) -> Progress:
         """The run before its first episode, with this many slots of growing storage."""
         spec = self.environments()[0].spec.replace(capacity=capacity)
@@ -292,10 +298,8 @@ def run(
         raise UserError("episodes and checkpoints must be at least 1.")
     task = task.load()
     lane = Run(learner, task, source and source.load(task), seed)
-    rows = jax.eval_shape(Run.source_data, lane).weight.size
-    capacity = rows + episodes * lane.slots_an_episode()
     stops = jnp.asarray(spaced_checkpoints(checkpoints, episodes), jnp.int32)
-    return _run(lane, stops, capacity)
+    return _run(lane, stops, lane.most_slots(episodes))
 
 
 @jax.jit(static_argnames="capacity")

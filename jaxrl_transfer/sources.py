@@ -160,6 +160,10 @@ def _record(
     env: Env, episodes: int, play: Callable[[Any, Array], tuple[Any, Transitions]], state: Any
 ) -> Transitions:
     """The rows of episodes from `play(state, numbers)`, merged by edge if that makes them fewer."""
+    if episodes * env.spec.horizon >= 2**31:
+        raise UserError(
+            f"{episodes:,} source episodes have more than {2**31 - 1:,} steps to count."
+        )
     if not isinstance(env, TabularMDP) or episodes <= env.successor[0].size:
         return play(state, jnp.arange(episodes))[1].flatten()
     # A block has about as many rows as the result, so memory does not grow with the episodes.

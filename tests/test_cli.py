@@ -63,6 +63,8 @@ def test_a_sweep_and_its_report(capsys, tmp_path):
         ("grid.learners.nobody.delta=[0.1]", "Unknown learner in grid key"),
         ("grid.task.gap=[0.1", "not a TOML value"),
         ("seeds.first=1", "not a table"),
+        ("source={collect='uniform', episodes=-1}", "at least 0"),
+        ("cases.a.task.name=chain", "Every case has its own task"),
         ("seeds", "KEY=VALUE"),
         ("task={name='hard-mdp', states=1000000, actions=500, horizon=10000}", "GB, and the limit"),
         ("task={name='trap-grid', traps=[[4, 0]]}", "outside a grid of size 4"),

@@ -100,6 +100,26 @@ def test_any_rise_in_episodes_continues_the_run(tmp_path):
     assert longer["episode"].unique().tolist() == [10, 30, 40, 52]
     pd.testing.assert_frame_equal(longer, sweep(episodes=52, checkpoints=[10, 30, 40])[0])
     pd.testing.assert_frame_equal(longer, sweep(tmp_path, episodes=52)[0])
+    wider, _ = sweep(tmp_path, episodes=52, grid={"task.gap": [0.3, 0.1]})
+    assert wider["episode"].nunique() == 4
+
+
+def test_a_worker_with_other_code_is_refused():
+    with api.prepared(CONFIG) as planned:
+        [cell] = planned.plan.cells
+    with pytest.raises(UserError, match="another version"):
+        program.work(program.Job([cell.run], None, 1024, 0, 1, [1], code_digest="other"))
+
+
+def test_an_accelerators_batch_fits_storage_at_its_largest(monkeypatch):
+    card = workers.Machine("gpu", ["card"], 1, 2**32, {})
+    monkeypatch.setattr(workers.Machine, "here", lambda: card)
+    config = CONFIG | {"seeds": 10_000, "task": {"name": "hard-mdp", "states": 400}}
+    widths = []
+    for episodes in (10, 10_000):
+        with api.prepared(config | {"episodes": episodes}) as planned:
+            widths.append(planned.plan.cells[0].width)
+    assert widths[0] > 4 * widths[1]
 
 
 def test_more_checkpoints_than_one_call_holds():

@@ -13,6 +13,7 @@ from jaxrl_transfer.pytree import setting
 
 MOST_BYTES = 4 * 2**30
 """The most that one file may unpack to. Loading takes a few times this."""
+MOST_EDGES = 250_000_000
 ROW_TOLERANCE = 1e-4
 """Rows may miss 1 by this much, as rounding leaves them; they are then normalised."""
 NAMES = ("transitions", "rewards", "start")
@@ -42,6 +43,11 @@ class Arrays(Task):
             for file in files:
                 file["rewards"] = np.broadcast_to(file["rewards"], (self.horizon, *pairs))
         width = max(int((file["transitions"] > 0).sum(-1).max()) for file in files)
+        if (edges := width * sum(file["rewards"].size for file in files)) > MOST_EDGES:
+            raise UserError(
+                f"{self.target} and its sources have {edges:,} transitions over all steps; "
+                f"the limit is {MOST_EDGES:,}."
+            )
         target, *sources = (
             TabularMDP.from_dense(
                 self.horizon, **file, width=width, reward_bounds=self.reward_bounds

@@ -97,6 +97,10 @@ class Expansion:
             for name, case in (config.cases or {}).items()
         }
         self.grid = {key: self._axis(key, values) for key, values in (config.grid or {}).items()}
+        for name in ("task", "source"):
+            replaced = [getattr(case, name) is not None for case in self.cases.values()]
+            if getattr(config, name) and replaced and all(replaced):
+                raise UserError(f"Every case has its own {name}. Set cases.NAME.{name} instead.")
         self._loaded: dict[str, Any] = {}
 
     def cells(self) -> list[Cell]:
@@ -162,6 +166,8 @@ class Expansion:
             tables = with_value(tables, split_key(key), value)
 
         table = dict(tables["learners"][label])
+        if "episodes" in point and "episodes" in table:
+            raise UserError(f"episodes is on the grid, so {where} cannot have its own.")
         name, episodes = table.pop("name", label), table.pop("episodes", tables["episodes"])
         episodes = settings.checked(episodes, int, f"{where}.episodes", limits={"least": 1})
         kind = catalog.find(f"learner in [{where}]:", name, self.learner_names)

@@ -81,7 +81,8 @@ def apply_overrides(document: Mapping[str, Any], overrides: Mapping[str, Any]) -
                 document["grid"] | {".".join(rest): value} if rest else _flatten(value)
             )
         else:
-            document["grid"].pop(".".join(parts), None)
+            grid = document["grid"].items()
+            document["grid"] = {k: v for k, v in grid if split_key(k)[: len(parts)] != parts}
             document = with_value(document, parts, value)
     return document
 

@@ -1,6 +1,7 @@
 """Decide what a sweep will compile and run. Every mistake is found here, before any compile."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 from pathlib import Path
@@ -40,6 +41,7 @@ class PlannedCell:
     run: Run
     layout: Layout
     arrays: str
+    code_digest: str | None
     width: int
     checkpoints: tuple[int, ...]
     store: store.CellStore
@@ -83,29 +85,46 @@ def make_plan(
         Run(learner.tree, task.tree, source.tree, np.int32(0)) for learner, task, source in parts
     ]
     layouts = [Layout.of(run) for run in runs]
-    sharing = collections.Counter(layouts)
+    arrays = [store.digest([part.arrays for part in each]) for each in parts]
+    batchable = collections.Counter(zip(layouts, arrays, (c.episodes for c in cells), strict=True))
 
     planned = []
-    for cell, each, run, layout in zip(cells, parts, runs, layouts, strict=True):
+    for cell, each, run, layout, shared in zip(cells, parts, runs, layouts, arrays, strict=True):
         lone = _traced(cell, layout)
+        code = lone.code_digest if any(part.from_outside for part in each) else None
         content = [store.REVISION, config.batch_width, *(part.digest for part in each)]
-        if any(part.from_outside for part in each):
-            content.append(lone.code_digest)
         files = store.CellStore(
-            folder and folder / store.digest(content),
+            folder and folder / store.digest([*content, code] if code else content),
             plan=store.digest([cell.episodes, config.checkpoints]),
         )
-        checkpoints = spaced_checkpoints(config.checkpoints, cell.episodes)
-        if isinstance(config.checkpoints, int):
-            checkpoints = files.checkpoints_to_continue(checkpoints)
-        lanes = math.ceil(sharing[layout] * len(config.seed_list) / workers)
+        lane_bytes = lone.peak_bytes
+        if lone.grows and machine.platform != "cpu":
+            # The width is kept for good, so it must fit the storage at its largest.
+            with contextlib.suppress(UserError):  # a learner's own limit, which may never be met
+                lane_bytes = program_for(layout, 1, run.most_slots(cell.episodes)).peak_bytes
+        lanes = batchable[layout, shared, cell.episodes] * len(config.seed_list)
         width = files.width(machine.platform) or config.batch_width
-        width = width or automatic_width(machine, lanes, lone.peak_bytes)
+        width = width or automatic_width(machine, math.ceil(lanes / workers), lane_bytes)
         _check_memory(cell, width * lone.peak_bytes, machine)
-        arrays = store.digest([part.arrays for part in each])
-        stops = tuple(checkpoints.tolist())
-        planned.append(PlannedCell(cell, run, layout, arrays, width, stops, files, lone.peak_bytes))
+        stops = tuple(spaced_checkpoints(config.checkpoints, cell.episodes).tolist())
+        planned.append(
+            PlannedCell(cell, run, layout, shared, code, width, stops, files, lane_bytes)
+        )
+    if isinstance(config.checkpoints, int):
+        _move_checkpoints(planned)
     return Plan(config, planned, machine)
+
+
+def _move_checkpoints(cells: list[PlannedCell]) -> None:
+    """Let stored runs go on. New cells follow those of their budget, so that their rows pair up."""
+    by_budget: dict[int, tuple[int, ...]] = {}
+    for cell in sorted(cells, key=lambda cell: cell.store.is_empty):
+        if cell.store.is_empty:
+            cell.checkpoints = by_budget.get(cell.cell.episodes, cell.checkpoints)
+        else:
+            moved = cell.store.checkpoints_to_continue(np.array(cell.checkpoints))
+            cell.checkpoints = tuple(moved.tolist())
+            by_budget.setdefault(cell.cell.episodes, cell.checkpoints)
 
 
 def automatic_width(machine: Machine, lanes: int, lane_bytes: int) -> int:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_transfer import storage
+from jaxrl_transfer.core import FIRST_CAPACITY
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.loop import Progress, Run, grown_capacity
 
@@ -93,7 +94,10 @@ class Program:
     @functools.cached_property
     def code_digest(self) -> str:
         """Changes when anything that the run computes does, constants and helpers included."""
-        text = self._start.lower().as_text() + self._advance.lower().as_text()
+        text = "".join(
+            traced.lower(lowering_platforms=("cpu",)).as_text()
+            for traced in (self._start, self._advance)
+        )
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _start_lane(self, leaves: list[Array]) -> tuple[dict[str, Array], Array]:
@@ -103,6 +107,7 @@ class Program:
         named = storage.named_leaves(progress)
         self._names = list(named)
         self.horizon = jax.eval_shape(lambda run: run.environments()[0].spec, run).horizon
+        self.grows = jax.eval_shape(run.learner.slots_used, progress.state) is not None
         return named, _slots_needed(run, progress)
 
     def _advance_lane(
@@ -166,6 +171,7 @@ class Job:
     Attributes:
         state: None for runs that have not started.
         checkpoints: The next ones, after `episode`.
+        code_digest: What the runs must trace to, if they hold a user's own classes.
     """
 
     runs: list[Run]
@@ -174,6 +180,7 @@ class Job:
     episode: int
     until: int
     checkpoints: Sequence[int]
+    code_digest: str | None
 
 
 @dataclasses.dataclass
@@ -195,6 +202,8 @@ class Outcome:
 
 def work(job: Job, device: int = 0) -> Outcome:
     layout, capacity, state = Layout.of(job.runs[0]), job.capacity, job.state
+    if job.code_digest and job.code_digest != program_for(layout, 1, FIRST_CAPACITY).code_digest:
+        raise UserError("A worker has another version of your classes or of JAX. Restart it.")
     program = program_for(layout, len(job.runs), capacity, device)
     arguments = program.arguments(job.runs)
     while state is None:

@@ -25,7 +25,7 @@ MOST_MAPS = 20
 def gather(plan: Plan, lanes: dict[PlannedCell, list[Lane]], name: str) -> Results:
     keys = list(dict.fromkeys(key for cell in plan.cells for key in cell.cell.coordinates))
     cells = pd.DataFrame([{"learner": c.cell.label, **c.cell.coordinates} for c in plan.cells])
-    for key in cells.select_dtypes(object, exclude="str"):  # a column has one type in Parquet
+    for key in cells.columns[cells.dtypes.map(pd.api.types.is_object_dtype)]:  # one type a column
         cells[key] = cells[key].map(str, na_action="ignore")
 
     def labelled(tables: dict[int, pd.DataFrame]) -> pd.DataFrame:

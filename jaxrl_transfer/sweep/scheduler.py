@@ -24,6 +24,12 @@ class Lane:
     cell: PlannedCell
     seed: int
     record: Record
+    is_first: bool
+
+    def release(self) -> None:
+        """Keep only what the tables need, which has a map of changed pairs for the first seed."""
+        self.record.state = None
+        self.record.changed = self.record.changed if self.is_first else None
 
 
 class Pace:
@@ -68,7 +74,8 @@ class Batch:
     def job(self) -> Job:
         ahead = self.checkpoints[np.searchsorted(self.checkpoints, self.episode, "right") :]
         until = self.episode + self.pace.episodes
-        return Job(self.runs, self.state, self.capacity, self.episode, until, ahead)
+        code = self.lanes[0].cell.code_digest
+        return Job(self.runs, self.state, self.capacity, self.episode, until, ahead, code)
 
     def absorb(self, outcome: Outcome) -> None:
         self.pace.observe(outcome.played, outcome.seconds)
@@ -95,7 +102,7 @@ class Batch:
                 None if self._changed is None else self._changed[index].copy(),
             )
             lane.cell.store.save(lane.seed, lane.record)
-            lane.record.state = None
+            lane.release()
         self.saved_at = time.monotonic()
 
 
@@ -122,23 +129,18 @@ class Scheduler:
                     return
                 done, _ = concurrent.futures.wait(running, 1, concurrent.futures.FIRST_COMPLETED)
                 for future in done:
-                    batch = running.pop(future)
-                    if self._take(batch, future.result()):
+                    outcome, batch = self.workers.outcome(future), running.pop(future)
+                    episodes = len(batch.lanes) * (outcome.episode - batch.episode)
+                    self.computed_episodes += episodes
+                    self.report(episodes)
+                    batch.absorb(outcome)
+                    if not batch.finished:  # before saving, so that the device does not wait
                         running[self.workers.submit(batch.job())] = batch
-        except KeyboardInterrupt:
+                    if batch.finished or time.monotonic() - batch.saved_at > SAVE_SECONDS:
+                        batch.save()
+        finally:
             for batch in running.values():
                 batch.save()
-            raise
-
-    def _take(self, batch: Batch, outcome: Outcome) -> bool:
-        """Take in a job's outcome, and say whether its batch has further to go."""
-        episodes = len(batch.lanes) * (outcome.episode - batch.episode)
-        self.computed_episodes += episodes
-        self.report(episodes)
-        batch.absorb(outcome)
-        if batch.finished or time.monotonic() - batch.saved_at > SAVE_SECONDS:
-            batch.save()
-        return not batch.finished
 
     def _batches(self) -> Iterator[Batch]:
         """Programs take turns, so that they compile side by side and the time left is steady."""
@@ -154,11 +156,12 @@ class Scheduler:
         filling: dict[tuple[object, ...], list[Lane]] = collections.defaultdict(list)
         for cell, seed in itertools.product(cells, self.plan.config.seed_list):
             record = cell.store.load(seed, cell.checkpoints)
-            lane = Lane(cell, seed, record or Record(cell.checkpoints, FIRST_CAPACITY))
+            record = record or Record(cell.checkpoints, FIRST_CAPACITY)
+            lane = Lane(cell, seed, record, is_first=not self.lanes[cell])
             self.lanes[cell].append(lane)
             self.report(lane.record.episode)
             if lane.record.episode == cell.checkpoints[-1]:
-                lane.record.state = None
+                lane.release()
                 continue
             shapes = tuple(array.shape for array in (lane.record.state or {}).values())
             key = cell.arrays, cell.checkpoints, lane.record.episode, lane.record.capacity, shapes

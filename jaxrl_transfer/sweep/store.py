@@ -77,6 +77,10 @@ class CellStore:
         for path in sorted(folder.glob("*.safetensors")) if folder else ():
             self._files[path.name.partition(".")[0]].append(path)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._files
+
     def width(self, platform: str) -> int | None:
         """The batch width that this cell first ran at."""
         return self._description().get("batch_width", {}).get(platform)
@@ -122,15 +126,19 @@ class CellStore:
         return record and dataclasses.replace(record, checkpoints=checkpoints)
 
     def save(self, seed: int, record: Record) -> None:
-        if self.folder and record.state is not None:
-            arrays = {f"state{name}": array for name, array in record.state.items()}
-            arrays |= {f"score.{name}": column for name, column in record.scores.items()}
-            if record.changed is not None:
-                arrays["changed"] = record.changed
-            header = {
-                name: getattr(record, name) for name in ("checkpoints", "capacity", "episode")
-            }
-            storage.save(self.folder / f"{seed}.{self.plan}.safetensors", arrays, header)
+        if not self.folder or record.state is None:
+            return
+        path = self.folder / f"{seed}.{self.plan}.safetensors"
+        if record.episode < record.checkpoints[-1]:
+            stored = _read(path)
+            if stored and stored.episode > record.episode:  # another process is further on
+                return
+        arrays = {f"state{name}": array for name, array in record.state.items()}
+        arrays |= {f"score.{name}": column for name, column in record.scores.items()}
+        if record.changed is not None:
+            arrays["changed"] = record.changed
+        header = {name: getattr(record, name) for name in ("checkpoints", "capacity", "episode")}
+        storage.save(path, arrays, header)
 
     def _is_own(self, path: Path) -> bool:
         return path.name.split(".")[1] == self.plan

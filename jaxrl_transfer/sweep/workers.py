@@ -1,11 +1,13 @@
 """Where jobs run: threads on this machine's cores or devices, or a Dask cluster."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import importlib.metadata
 import os
 import queue
 import time
+from pathlib import Path
 from typing import Any, Protocol
 
 import jax
@@ -34,6 +36,8 @@ class Machine:
         tune_cpu()
         devices = jax.local_devices()
         host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
+            host = min(host, int(Path("/sys/fs/cgroup/memory.max").read_text()))
         # A cluster's scheduler grants cores by affinity, which macOS does not have.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return cls(
@@ -61,6 +65,8 @@ class Workers(Protocol):
 
     def submit(self, job: Job) -> concurrent.futures.Future[Outcome]: ...
 
+    def outcome(self, future: concurrent.futures.Future[Outcome]) -> Outcome: ...
+
     def close(self) -> None:
         """Stop without waiting for running jobs."""
 
@@ -84,6 +90,9 @@ class LocalWorkers:
 
     def submit(self, job: Job) -> concurrent.futures.Future[Outcome]:
         return self._threads.submit(self._work, job)
+
+    def outcome(self, future: concurrent.futures.Future[Outcome]) -> Outcome:
+        return future.result()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -121,7 +130,7 @@ class DaskWorkers:
             raise UserError(f"Cannot reach a Dask scheduler at {address}: {error}") from None
         self._executor = self._client.get_executor(pure=False)
         self._counted = -float("inf"), 1
-        self.machine = self._executor.submit(Machine.here).result()
+        self.machine = self.outcome(self._executor.submit(Machine.here))
         theirs, ours = (m.versions["jaxrl-transfer"] for m in (self.machine, Machine.here()))
         if theirs != ours:
             self.close()
@@ -137,6 +146,14 @@ class DaskWorkers:
 
     def submit(self, job: Job) -> concurrent.futures.Future[Outcome]:
         return self._executor.submit(_work_remotely, job)
+
+    def outcome(self, future: concurrent.futures.Future[Any]) -> Any:
+        try:
+            return future.result()
+        except Exception as error:  # Dask has many ways to fail, and the traceback is far away
+            raise UserError(
+                f"A job failed on the cluster: {error!r}. Run the same command to go on."
+            ) from error
 
     def close(self) -> None:
         self._client.close()
