@@ -12,14 +12,21 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer import catalog, settings, storage
-from jaxrl_transfer.core import Env, FixedTask, Learner, Source, Spec, Task, Transitions
+from jaxrl_transfer.core import (
+    FIRST_CAPACITY,
+    Env,
+    FixedTask,
+    Learner,
+    Source,
+    Spec,
+    Task,
+    Transitions,
+)
 from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.loop import Run, Stream, stream_key
+from jaxrl_transfer.loop import Run, Stream, grown_capacity, stream_key
 
 Names = int | Sequence[str | int]
 """How many there are, counted from 0, or a name for each."""
-
-FIRST_CAPACITY = 1024
 
 
 class Agent:
@@ -289,10 +296,10 @@ class Agent:
         return obs
 
     def _needed_capacity(self) -> int:
-        """Enough for one more episode, in powers of 2 so that growth seldom compiles."""
+        """Enough for one more episode."""
         used = self.learner.slots_used(self.state)
         needed = 0 if used is None else int(used) + self.spec.horizon
-        return self.spec.capacity if needed <= self.spec.capacity else 1 << needed.bit_length()
+        return grown_capacity(self.spec.capacity, needed)
 
     def _make_room(self) -> None:
         if (needed := self._needed_capacity()) > self.spec.capacity:

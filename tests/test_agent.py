@@ -73,7 +73,7 @@ def test_one_seed_of_a_vmapped_run_acts_and_saves(lake_runs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("learner", "name"), [("adaptive", "FrozenLake-v1"), ("rwt-dqn", "CartPole-v1")]
+    ("learner", "name"), [("ucbvi", "FrozenLake-v1"), ("rwt-dqn", "CartPole-v1")]
 )
 def test_resuming_and_evaluating_change_nothing(learner, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -49,7 +49,7 @@ OLD = log(
     (200, "home", "ferry", -3, "town", False),
     (200, "town", "ferry", 10, "sold", True),
 )
-NEW = log((30, "home", "bridge", -1, "sunk", True), (30, "town", "ferry", 10, "sold", True))
+NEW = log((60, "home", "bridge", -1, "sunk", True), (60, "town", "ferry", 10, "sold", True))
 
 
 def test_shift_tells_changed_from_same_from_unknown():
@@ -60,10 +60,10 @@ def test_shift_tells_changed_from_same_from_unknown():
     assert table[
         ["state", "action", "source_count", "target_count", "verdict"]
     ].values.tolist() == [
-        ["home", "bridge", 200, 30, "changed"],
+        ["home", "bridge", 200, 60, "changed"],
         ["home", "ferry", 200, 0, "unsure"],
         ["town", "bridge", 0, 0, "unsure"],
-        ["town", "ferry", 200, 30, "same"],
+        ["town", "ferry", 200, 60, "same"],
     ]
     np.testing.assert_array_equal(table["distance"], [1, np.nan, np.nan, 0])
     pd.testing.assert_frame_equal(offline.shift(OLD[::-1], NEW[::-1]), table)
@@ -74,6 +74,24 @@ def test_shift_sees_a_new_reward_and_a_new_ending():
     assert cheaper[["verdict", "distance", "target_reward"]].tolist() == ["changed", 0, 4]
     elsewhere = offline.shift(OLD, NEW.replace("sold", "sunk")).iloc[-1]
     assert elsewhere[["verdict", "distance"]].tolist() == ["changed", 1]
+
+
+@pytest.mark.parametrize("rows", [5, 50, 500])
+def test_shift_never_calls_a_moderate_change_the_same(rows):
+    """Of 200 pairs with rare large losses, 20 reweight their outcomes and 20 pay slightly more."""
+    rng = np.random.default_rng(rows)
+
+    def draw(rows, moved):
+        state = np.arange(200).repeat(rows)
+        edges = np.where((moved & (state < 20))[:, None], [0.1, 0.95], [0.5, 0.95])
+        after = (rng.random((len(state), 1)) > edges).sum(1)
+        reward = np.where(state < 40, 0.01 * (moved & (state >= 20)), -100 * (after == 2))
+        return pd.DataFrame({"state": state, "action": 0, "reward": reward, "next_state": after})
+
+    verdict = offline.shift(draw(500, False), draw(rows, True))["verdict"]
+    assert (verdict[:40] != "same").all() and (verdict[40:] != "changed").all()
+    assert (verdict[20 * (rows < 500) : 40] == "changed").all()
+    assert ((verdict[40:] == "same").mean() > 0.5) == (rows > 5)
 
 
 def test_fit_takes_each_pair_from_the_log_that_knows_it():
@@ -103,7 +121,7 @@ def test_fit_prefers_a_tried_loss_to_an_untried_action_and_marks_dead_ends():
 
 
 def test_fit_starts_where_the_targets_episodes_do():
-    found = offline.fit(OLD, NEW[15:].assign(episode=range(45)), 2)
+    found = offline.fit(OLD, NEW[30:].assign(episode=range(90)), 2)
     values = found.values.set_index("state")["value"]
     assert found.value == pytest.approx((values["home"] + 2 * values["town"]) / 3)
 
@@ -117,14 +135,14 @@ def test_fit_by_step_keeps_the_steps_apart():
 @pytest.mark.parametrize(
     ("new", "options", "message"),
     [
-        (NEW.replace("town", "Town"), {}, r"'Town' \(.*row 30 .*one state spelled two ways"),
+        (NEW.replace("town", "Town"), {}, r"'Town' \(.*row 60 .*one state spelled two ways"),
         (NEW.assign(action=0), {}, "no action in common"),
         (NEW.drop(columns="terminated"), {}, "terminates at 'sold'.* no column 'terminated'"),
-        (NEW.assign(state=[[0.0]] * 60, next_state=[[1.0]] * 60), {}, "vector states"),
+        (NEW.assign(state=[[0.0]] * 120, next_state=[[1.0]] * 120), {}, "vector states"),
         (NEW, {"start": "hme"}, "'hme' is in no log"),
         (NEW, {"horizon": 0}, "horizon must be at least 1"),
         (NEW, {"by_step": True}, "needs a column 'step'"),
-        (pd.concat([NEW] * 50).assign(next_state=range(3000)), {"horizon": 10_000}, "limit"),
+        (pd.concat([NEW] * 25).assign(next_state=range(3000)), {"horizon": 10_000}, "limit"),
     ],
 )
 def test_fit_refuses_logs_that_do_not_go_together(new, options, message):

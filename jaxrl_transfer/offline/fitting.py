@@ -142,26 +142,41 @@ def _interval(estimate: Any, draws: np.ndarray) -> tuple[Any, Any]:
 def _solve(model: ops.EmpiricalModel, start: Array, horizon: int) -> tuple[Plan, Array, Array]:
     """The plan, draws [D, S] of its first values, and its expected regret shared out as [S, A]."""
     posterior = ops.Mixture.of(model)
-    plan = posterior.plan(horizon)
+    # The prior lets every pair jump to any state. That doubt belongs in the draws; in the plan it
+    # would pull all values toward those of states that are never reached.
+    grounded = posterior.replace(prior=posterior.prior.replace(concentration=jnp.asarray(1e-4)))
+    plan, sceptic, drift = grounded.plan(horizon), *_sceptic(posterior)
     # An untried action that looks better than the plan's is believed no better than it.
-    believed = jnp.minimum(_backed_up(*posterior.mean(), plan), plan.values[..., None])
+    believed = jnp.minimum(_backed_up(*grounded.mean(), plan), plan.values[..., None])
+    size = model.moves[0].size + model.visits[0].size
+    count = min(max(WORK // (horizon * size), LEAST_DRAWS), MOST_DRAWS)
 
-    def add_draw(totals: Any, key: Array) -> tuple[Any, Array]:
-        dynamics, rewards = posterior.sample(key)
+    def add_draw(totals: Any, index: Array) -> tuple[Any, Array]:
+        beliefs = jnp.where(index < drift * count, sceptic, posterior.probability)
+        key = jax.random.fold_in(jax.random.key(0), index)
+        dynamics, rewards = posterior.replace(probability=beliefs).sample(key)
         values, extra_visits = _against_best(dynamics, rewards, plan.policy, start)
         # The best policy gains by visiting more often the pairs that are better than believed, and
         # less often those that are worse (the simulation lemma). That gives each pair its part.
         parts = (extra_visits * (_backed_up(dynamics, rewards, plan) - believed)).sum(0)
         return (totals[0] + parts, totals[1] + (extra_visits * rewards).sum()), values
 
-    size = model.moves[0].size + model.visits[0].size
-    count = min(max(WORK // (horizon * size), LEAST_DRAWS), MOST_DRAWS)
     zero = jnp.zeros(believed.shape[1:]), jnp.zeros(())
-    (parts, regret), draws = jax.lax.scan(
-        add_draw, zero, jax.random.split(jax.random.key(0), count)
-    )
+    (parts, regret), draws = jax.lax.scan(add_draw, zero, jnp.arange(count))
     parts = jnp.maximum(parts, 0)
     return plan, draws, jnp.where(parts > 0, parts / parts.sum() * regret / count, 0)
+
+
+def _sceptic(posterior: ops.Mixture) -> tuple[Array, Array]:
+    """Hypotheses that take transitions from the target wherever it has any, and their due share.
+
+    The posterior errs independently at each pair, so its errors cancel in a value. If the whole
+    system has drifted a little, they do not. The sign of that is many pairs that are near a source.
+    """
+    probability, seen = posterior.probability, posterior.model.visits[0] > 0
+    all_new = jnp.zeros_like(probability).at[:, -1].set(probability.sum(1))
+    near = probability[:, 1].sum((0, 1))
+    return jnp.where(seen, all_new, probability), (near * seen).sum() / seen.sum()
 
 
 def _backed_up(dynamics: ops.Dynamics, rewards: Array, plan: Plan) -> Array:
