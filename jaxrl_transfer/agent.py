@@ -102,7 +102,7 @@ class Agent:
         task, seed = task.load(), _whole(int(seed), "seed", 0)
         run = Run(learner, task, source and source.load(task), seed)
         sources = jax.eval_shape(Run.source_data, run)
-        capacity = sources.weight.size + episodes * run.slots_an_episode()
+        capacity = run.most_slots(episodes)
         spec = run.environments()[0].spec.replace(capacity=capacity)
         if lane is not None:
             lanes = {len(leaf) if leaf.ndim else 0 for leaf in jax.tree.leaves(state)}
