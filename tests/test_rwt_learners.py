@@ -1,6 +1,5 @@
 """The three RWT learners against a slow transcription of the paper, and on bad input."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -216,6 +215,7 @@ class TestRefusals:
         [
             ({"ridge": 0}, "ridge must be above 0"),
             ({"correction_ridge": -1}, "correction_ridge must be above 0"),
+            ({"lemma": {}}, "two-stage"),
             ({"kernel": []}, "at least one term"),
             ({"kernel": {"length": 0}}, "length must be above 0"),
             ({"kernel": {"kind": "one-hot", "length": 1}}, "has no length"),
@@ -224,6 +224,10 @@ class TestRefusals:
     def test_settings(self, settings, message):
         with pytest.raises(UserError, match=message):
             make_learner("rwt-kernel", **settings)
+
+    def test_a_dqn_with_no_horizon_needs_a_discount(self):
+        with pytest.raises(UserError, match="lower the discount"):
+            make_learner("rwt-dqn", step_input=False, discount=1)
 
     bare, stepless = SPEC.replace(features=None), SOURCES.replace(step=None)
 
@@ -239,6 +243,8 @@ class TestRefusals:
             ({"stages": "apart"}, SPEC, stepless, "gives each step"),
             ({"stages": "shared"}, SPEC.replace(by_stage=True), None, "differs by stage"),
             ({"form": "dual"}, PLANE.replace(capacity=8192), None, "up to 5,792 rows"),
+            ({"kernel": {"kind": "one-hot"}}, PLANE, None, "one-hot"),
+            ({"ratio": "ulsif"}, SPEC.replace(by_stage=True), SOURCES, "differs by stage"),
             ({"form": "table"}, PLANE, None, "table form"),
             ({}, PLANE.replace(capacity=2**23), None, "feature form holds up to"),
         ],

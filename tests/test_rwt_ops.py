@@ -87,6 +87,11 @@ def test_repeated_points_and_vanishing_ridges_interpolate(ridge, scale):
         assert all(np.isfinite(x).all() for x in rest)
 
 
+def test_one_sample_leaves_a_width_of_one_however_small_the_ridge():
+    for _, width, *_ in three_forms(np.eye(12), np.ones(12), np.zeros(12), 1e-12):
+        np.testing.assert_allclose(width, 1, rtol=0.05)
+
+
 @pytest.mark.parametrize("form", [DualRidge, TableRidge, FeatureRidge])
 def test_a_ridge_of_zero_is_refused(form):
     with pytest.raises(UserError, match="ridge must be above 0"):

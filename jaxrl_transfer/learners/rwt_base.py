@@ -1,5 +1,6 @@
 """What the three RWT learners share: their data, its ratios, and the baselines' settings."""
 
+import math
 from typing import Any, Literal
 
 import jax
@@ -112,11 +113,14 @@ class RWTLearner(Learner):
             return "one"
         if self.ratio == "counts" and not spec.num_states:
             raise UserError('ratio = "counts" needs a task with a finite set of states.')
+        if self.ratio in ESTIMATORS and spec.by_stage:
+            raise UserError(f'ratio = "{self.ratio}" cannot serve a task that differs by stage.')
         if self.ratio != "auto":
             return self.ratio
         if spec.num_states:
             return "counts"
-        return "kliep" if jnp.empty(spec.obs_shape).size <= MOST_COORDINATES else "one"
+        learnable = not spec.by_stage and math.prod(spec.obs_shape) <= MOST_COORDINATES
+        return "kliep" if learnable else "one"
 
     def shared_fields(self, spec: Spec, sources: Transitions) -> dict[str, Any]:
         """The fields of an `RWTState` that holds the sources and no target data."""

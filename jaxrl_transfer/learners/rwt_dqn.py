@@ -10,7 +10,7 @@ from jax import Array
 from jaxrl_transfer.core import Spec, Transitions
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.learners.rwt_memory import coordinates, moments, spread
-from jaxrl_transfer.learners.rwt_replay import ReplayLearner, ReplayState
+from jaxrl_transfer.learners.rwt_replay import Batch, ReplayLearner, ReplayState
 from jaxrl_transfer.ops.empirical import merge_moments
 from jaxrl_transfer.pytree import setting
 
@@ -56,9 +56,20 @@ class RWTDQN(ReplayLearner):
     correction_hidden: tuple[int, ...] = setting(
         (32,), doc="The correction's; [] makes it linear.", static=True, least=1, most=8192
     )
+    correction_ridge: float = setting(
+        10.0, doc="Eq. 8's lambda tilde, on the weights of the correction's last layer.", least=0
+    )
     step_input: bool = setting(True, doc="Give the networks the step too.", static=True)
     standardise: bool = setting(True, doc="Scale inputs by their running moments.", static=True)
+    input_scale: float = setting(
+        1.0, doc="Multiplies the state's inputs. Larger learns fine detail sooner.", above=0
+    )
     discount: float = setting(0.99, doc="The paper's gamma.", above=0, most=1)
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.step_input and self.stages != "apart" and self.discount == 1:
+            raise UserError("With step_input = false no horizon ends the sum: lower the discount.")
 
     @property
     def sees_step(self) -> bool:
@@ -98,10 +109,19 @@ class RWTDQN(ReplayLearner):
             x = coordinates(spec.features, obs)
             if self.standardise:
                 x = (x - state.mean) / spread(state.mean, state.variance)
-        return jnp.vstack([x.T, (2 * h + 1) / spec.horizon - 1]) if self.step_input else x.T
+        x = self.input_scale * x.T
+        return jnp.vstack([x, (2 * h + 1) / spec.horizon - 1]) if self.step_input else x
 
     def outputs(self, state: DQNState, part: str, params: Any, inputs: Array) -> Array:
         return jnp.asarray(self._network(state.spec, part).apply(params, inputs))
+
+    def loss(self, params: Any, state: DQNState, batch: Batch) -> Array:
+        loss = super().loss(params, state, batch)
+        if "correction" not in params:
+            return loss
+        # Without it, the correction fits the noise of the first episodes and spoils the baseline.
+        size = (params["correction"]["params"]["kernel_out"] ** 2).sum()
+        return loss + self.correction_ridge * size / (2 * jnp.maximum(state.memory.totals[0], 1))
 
     def _network(self, spec: Spec, part: str) -> Network:
         hidden = self.hidden if part == "baseline" else self.correction_hidden

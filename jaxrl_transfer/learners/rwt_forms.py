@@ -306,6 +306,12 @@ class FeatureForm(Form):
         held = self.baseline.information_gain.sum() if self.joint and self.baseline else 0
         return super().information_gain() - held
 
+    def unexplained_variance(self, memory: Memory) -> Array:
+        """The share of the prior's variance at the data that the features miss."""
+        missed = jnp.where(memory.filled[:, None], self.here.variance, 0).sum()
+        total = missed + jnp.where(memory.filled[:, None], self.here.flat**2, 0).sum()
+        return missed / jnp.where(total > 0, total, 1)
+
     def _factor(self) -> Self:
         own, ridge = slice(self.size, None), self.priors[0].ridge
 

@@ -22,7 +22,7 @@ from jaxrl_transfer.pytree import PyTree, setting
 MOST_EXACT_ENTRIES = 2**26
 """Stages x actions x points^2 in an exact form: 4,096 points for four actions and shared stages."""
 MOST_FEATURE_ENTRIES = 2**29
-"""Slots x stages x actions x features in the feature form: a million slots at the default landmarks."""
+"""Slots x stages x actions x features in the feature form: a million slots, for four actions."""
 FIT_STAGES = 8
 """The most steps whose labels the marginal likelihood reads."""
 
@@ -68,7 +68,7 @@ class RWTKernel(RWTLearner):
     )
     bonus_scale: float = setting(1.0, doc="Posterior deviations in the bonus.", least=0)
     source_bonus_scale: float = setting(
-        0.5, doc="The same for the baseline, in a two-stage fit.", least=0
+        1.0, doc="The same for the baseline, in a two-stage fit.", least=0
     )
     bonus_growth: float = setting(
         0.25, doc="The bonus grows as (1 + episodes / 100) to this power.", least=0, most=0.5
@@ -86,6 +86,8 @@ class RWTKernel(RWTLearner):
     def validate(self) -> None:
         if () in (self.kernel, self.correction_kernel):
             raise UserError("A kernel needs at least one term.")
+        if self.lemma is not None and self.fit == "joint" and self.transfer == "rwt":
+            raise UserError('Lemma B.1 is the bonus of fit = "two-stage". Set that too.')
 
     def init(self, key: Array, spec: Spec, sources: Transitions) -> KernelState:
         shared = self.shared_fields(spec, sources)
@@ -130,6 +132,8 @@ class RWTKernel(RWTLearner):
             "effective_dimension": form.effective_dimension(),
             "information_gain": form.information_gain(),
         }
+        if isinstance(form, FeatureForm):
+            found["unexplained_variance"] = form.unexplained_variance(memory)
         if form.baseline is not None:
             points, ridge = form.ahead(memory), form.priors[1].ridge
             variance = jax.lax.map(
@@ -282,6 +286,8 @@ class RWTKernel(RWTLearner):
             return DualForm(*fields)
         if states and spec.features is None:
             raise UserError('form = "features" needs states with features. Use "table".')
+        if any(term.kind == "one-hot" for prior in priors for term in prior.terms):
+            raise UserError("Landmarks cannot stand for a one-hot kernel. Use an exact form.")
         most = MOST_FEATURE_ENTRIES // len(priors) // max(groups * self.landmarks, spec.horizon)
         if slots > most:
             raise UserError(

@@ -40,6 +40,7 @@ class ReplayLearner(RWTLearner):
     """A subclass says what `inputs` are and what each part of Q `outputs` for them."""
 
     learning_rate: float = setting(1e-3, doc="Adam's step size.", above=0)
+    correction_speed: float = setting(1.0, doc="Multiplies it for the correction.", above=0)
     batch_size: int = setting(
         128, doc="Samples in an update; half are the sources'.", static=True, least=2, most=65_536
     )
@@ -108,6 +109,8 @@ class ReplayLearner(RWTLearner):
             params, optimiser = carry
             gradient = jax.grad(self.loss)(params, state, self.batch(state, *drawn))
             change, optimiser = self._adam.update(gradient, optimiser)
+            if "correction" in change:
+                change["correction"] = optax.tree.scale(self.correction_speed, change["correction"])
             return (optax.apply_updates(params, change), optimiser), None
 
         carry = state.params, state.optimiser

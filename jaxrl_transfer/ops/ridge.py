@@ -43,6 +43,7 @@ class DualRidge(PyTree):
 
     root: Array
     ridge: Array
+    floor: Array
     information_gain: Array
     effective_dimension: Array
 
@@ -56,7 +57,7 @@ class DualRidge(PyTree):
         scale = jnp.sqrt(_precision(weight, ridge, floor))
         inverse, log_det = _inverse_root(jnp.where(used[:, None] & used, gram, 0), scale)
         dimension = jnp.where(used, 1 - (inverse**2).sum(0), 0).sum()
-        return cls(inverse * scale * used[:, None], ridge, log_det, dimension)
+        return cls(inverse * scale * used[:, None], ridge, floor, log_det, dimension)
 
     def solve(self, labels: Array) -> Array:
         """[..., N] coefficients for `labels` [..., N], which must be finite at padding too."""
@@ -75,7 +76,7 @@ class DualRidge(PyTree):
         return jnp.maximum(diagonal - (self.whiten(cross) ** 2).sum(-1), 0)
 
     def width(self, cross: Array, diagonal: Array) -> Array:
-        return jnp.sqrt(self.variance(cross, diagonal) / self.ridge)
+        return jnp.sqrt(self.variance(cross, diagonal) / jnp.maximum(self.ridge, self.floor))
 
 
 class TableRidge(PyTree):
@@ -131,7 +132,7 @@ class TableRidge(PyTree):
         return jnp.maximum(jnp.diagonal(self.covariance), 0)
 
     def width(self) -> Array:
-        return jnp.sqrt(self.variance() / self.ridge)
+        return jnp.sqrt(self.variance() / jnp.maximum(self.ridge, self.floor))
 
     @property
     def effective_dimension(self) -> Array:
