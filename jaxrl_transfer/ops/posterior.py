@@ -128,7 +128,7 @@ def mean_dynamics(counts: Counts, concentration: ArrayLike) -> Dynamics:
     """The posterior mean. `concentration` is one number, or [T, S, A]."""
     share = 1 / (counts.visits + concentration)
     moves = counts.moves * counts.edges.spread(share)
-    return LumpedDynamics(counts.edges, moves, counts.endings * share, (concentration * share).mT)
+    return LumpedDynamics(counts.edges, moves, counts.endings * share, (share * concentration).mT)
 
 
 def sample_dynamics(key: Array, counts: Counts, concentration: ArrayLike) -> Dynamics:
