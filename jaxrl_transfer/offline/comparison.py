@@ -34,8 +34,8 @@ def shift(source: Any, target: Any, *, exact_names: bool = False) -> pd.DataFram
         for i in range(2)
     )
 
-    compared = (old.count > 0) & (new.count > 0)
-    moved = old_edges / old.count.clip(1)[edge_pair] - new_edges / new.count.clip(1)[edge_pair]
+    compared = (old.visits > 0) & (new.visits > 0)
+    moved = old_edges / old.visits.clip(1)[edge_pair] - new_edges / new.visits.clip(1)[edge_pair]
     distance = np.bincount(edge_pair, np.abs(moved), pairs) / 2
     changed = evidence.chance_of_change(
         evidence.outcome_evidence(edge_pair, old_edges, new_edges, pairs),
@@ -43,15 +43,15 @@ def shift(source: Any, target: Any, *, exact_names: bool = False) -> pd.DataFram
         compared,
     ).round(6)
     table = named.pairs().assign(
-        source_count=old.count,
-        target_count=new.count,
+        source_count=old.visits,
+        target_count=new.visits,
         distance=np.where(compared, distance.round(12), np.nan),
         p_changed=changed,
         verdict=np.select(
             [changed > CHANGED_ABOVE, changed < SAME_BELOW], ["changed", "same"], "unsure"
         ),
-        source_reward=np.where(old.count > 0, old.mean, np.nan).astype(np.float32),
-        target_reward=np.where(new.count > 0, new.mean, np.nan).astype(np.float32),
+        source_reward=np.where(old.visits > 0, old.mean, np.nan).astype(np.float32),
+        target_reward=np.where(new.visits > 0, new.mean, np.nan).astype(np.float32),
     )
     return table[named.can_act().repeat(len(named.actions))].reset_index(drop=True)
 

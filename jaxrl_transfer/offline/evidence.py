@@ -16,7 +16,7 @@ CAUTIOUS_SHARE = 1 / 3
 
 
 class Rewards(NamedTuple):
-    count: np.ndarray  # [P]
+    visits: np.ndarray  # [P]
     mean: np.ndarray  # [P]
     variance: np.ndarray  # [P]
 
@@ -53,7 +53,7 @@ def outcome_evidence(pair: np.ndarray, old: np.ndarray, new: np.ndarray, pairs: 
 
 def reward_evidence(old: Rewards, new: Rewards) -> np.ndarray:
     """[P] log Bayes factor for a change in mean reward."""
-    first, second = np.maximum(old.count, 1), np.maximum(new.count, 1)
+    first, second = np.maximum(old.visits, 1), np.maximum(new.visits, 1)
     rows, difference = first + second, new.mean - old.mean
     pooled = (
         first * old.variance + second * new.variance + first * second / rows * difference**2
