@@ -23,7 +23,15 @@ from jaxrl_transfer.core import (
     Transitions,
 )
 from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.loop import Run, Stream, grown_capacity, stream_key
+from jaxrl_transfer.loop import (
+    Run,
+    Stream,
+    all_finite,
+    grown_capacity,
+    learner_keys,
+    policy_table,
+    stream_key,
+)
 
 Names = int | Sequence[str | int]
 """How many there are, counted from 0, or a name for each."""
@@ -223,7 +231,7 @@ class Agent:
         if self._states is None:
             return self._actions.name(int(_recommend(self.learner, self.state, obs, step)))
         if self._table is None:  # a recommendation may plan, so it is made once for all states
-            grid = np.arange(self._states.size), np.arange(self.spec.horizon)
+            grid = self._states.size, self.spec.horizon
             self._table = np.asarray(_recommend_all(self.learner, self.state, *grid))
         return self._actions.name(int(self._table[step, obs]))
 
@@ -391,11 +399,6 @@ def _reward(value: Any) -> float:
     return settings.checked(float(value) if isinstance(value, bool) else value, float, "reward")
 
 
-def _episode_keys(seed: Array, episode: Array, horizon: int) -> Array:
-    """As in `Run`: the update's key, then one for each step."""
-    return jax.random.split(stream_key(seed, Stream.LEARNER, episode), horizon + 1)
-
-
 @jax.jit
 def _init(learner: Learner, key: Array, spec: Spec, sources: Transitions) -> Any:
     # Strong types, as after loading from a file, so that one program serves every update.
@@ -408,7 +411,7 @@ def _init(learner: Learner, key: Array, spec: Spec, sources: Transitions) -> Any
 def _act(
     learner: Learner, state: Any, obs: Array, seed: Array, episode: Array, h: Array, horizon: int
 ) -> Array:
-    return learner.act(_episode_keys(seed, episode, horizon)[h + 1], state, obs, h)
+    return learner.act(learner_keys(seed, episode, horizon)[h + 1], state, obs, h)
 
 
 @jax.jit
@@ -416,8 +419,8 @@ def _update(
     learner: Learner, seed: Array, episode: Array, state: Any, rows: Transitions
 ) -> tuple[Any, Array]:
     rows = rows.replace(weight=rows.weight * ~learner.stopped(state))
-    state = learner.update(_episode_keys(seed, episode, len(rows.weight))[0], state, rows)
-    return state, jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
+    state = learner.update(learner_keys(seed, episode, len(rows.weight))[0], state, rows)
+    return state, all_finite(state)
 
 
 @jax.jit
@@ -425,6 +428,6 @@ def _recommend(learner: Learner, state: Any, obs: Array, h: Array) -> Array:
     return learner.recommend(state)(obs, h)
 
 
-@jax.jit
-def _recommend_all(learner: Learner, state: Any, states: Array, steps: Array) -> Array:
-    return jax.vmap(jax.vmap(learner.recommend(state), (0, None)), (None, 0))(states, steps)
+@jax.jit(static_argnames=("states", "horizon"))
+def _recommend_all(learner: Learner, state: Any, states: int, horizon: int) -> Array:
+    return policy_table(learner.recommend(state), states, horizon)

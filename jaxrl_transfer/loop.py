@@ -35,6 +35,20 @@ def stream_key(seed: ArrayLike, stream: Stream, episode: ArrayLike = 0) -> Array
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), int(stream)), episode)
 
 
+def learner_keys(seed: ArrayLike, episode: ArrayLike, horizon: int) -> Array:
+    """An episode's key for the update, then one for each step's action."""
+    return jax.random.split(stream_key(seed, Stream.LEARNER, episode), horizon + 1)
+
+
+def all_finite(tree: Any) -> Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def policy_table(policy: Policy, states: int, horizon: int) -> Array:
+    """[H, S] the policy's action at each step and state."""
+    return jax.vmap(jax.vmap(policy, (0, None)), (None, 0))(jnp.arange(states), jnp.arange(horizon))
+
+
 def rollout(key: Array, env: Env, act: Callable[[Array, Array], Array]) -> Transitions:
     """One episode [H] with actions `act(obs, h)`. Rows after a termination have weight 0."""
     horizon = env.spec.horizon
@@ -188,7 +202,7 @@ class Run(PyTree):
         self, progress: Progress, episode: Array, target: Env, shortfall: Array | None
     ) -> Progress:
         learner, state = self.learner, progress.state
-        keys = jax.random.split(self.key(Stream.LEARNER, episode), target.spec.horizon + 1)
+        keys = learner_keys(self.seed, episode, target.spec.horizon)
         rows = rollout(
             self.key(Stream.ENVIRONMENT, episode),
             target,
@@ -217,7 +231,6 @@ class Run(PyTree):
         optimal = regret = jnp.full((), jnp.nan)
         if isinstance(target, TabularMDP):
             optimal, regret = (target.start * plan.values[0]).sum(), progress.regret.rounded
-        finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((progress, value))]
         scores = {
             "episode": episode,
             "played": progress.played,
@@ -228,7 +241,7 @@ class Run(PyTree):
             "regret": regret,
             "gap": jnp.maximum(optimal - value, 0),
             "optimal_value": optimal,
-            "failed": ~jnp.stack(finite).all(),
+            "failed": ~all_finite((progress, value)),
         }
         diagnostics = self.learner.diagnostics(diagnostics_key, progress.state)
         if taken := sorted(diagnostics.keys() & {*scores, "return", "seed", "learner"}):
@@ -239,8 +252,7 @@ class Run(PyTree):
 def policy_value(key: Array, env: Env, policy: Policy) -> Array:
     """The expected return: exact on a tabular task, else a Monte Carlo estimate."""
     if isinstance(env, TabularMDP):
-        steps, states = jnp.arange(env.horizon), jnp.arange(len(env.start))
-        return env.value(jax.vmap(jax.vmap(policy, (0, None)), (None, 0))(states, steps))
+        return env.value(policy_table(policy, len(env.start), env.horizon))
     keys = jax.random.split(key, EVALUATION_EPISODES)
     return jax.vmap(lambda key: rollout(key, env, policy).reward.sum())(keys).mean()
 

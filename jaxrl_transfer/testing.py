@@ -16,7 +16,7 @@ from jax import Array
 from jaxrl_transfer import storage
 from jaxrl_transfer.core import FixedTask, Learner, Source, Task, Transitions, stack
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.loop import Progress, Run, Stream, rollout
+from jaxrl_transfer.loop import Progress, Run, Stream, learner_keys, rollout
 from jaxrl_transfer.sources import Uniform
 
 SHORT = 6
@@ -106,7 +106,7 @@ class Trial:
 
         def play(state: Any, number: Array) -> tuple[Array, Transitions]:
             target, _ = run.environments()
-            keys = jax.random.split(run.key(Stream.LEARNER, number), target.spec.horizon + 1)
+            keys = learner_keys(run.seed, number, target.spec.horizon)
             return keys[0], rollout(
                 run.key(Stream.ENVIRONMENT, number),
                 target,

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxrl_transfer.learners.pooling import PoolingLearner, estimate
 from jaxrl_transfer.learners.tabular import TabularState
-from jaxrl_transfer.ops.planning import greedy, scan_stages, tie_order
+from jaxrl_transfer.ops.planning import greedy, next_moments, scan_stages, tie_order
 from jaxrl_transfer.ops.posterior import Counts
 from jaxrl_transfer.pytree import setting
 
@@ -26,13 +26,10 @@ class UCBVI(PoolingLearner):
 
         def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Array]:
             reward, reward_variance, ended, error_scale, pull = tables
-            # Centred first: in float32, E[V^2] - E[V]^2 loses the variance when V is near its cap.
-            centre = values[0]
-            mean = dynamics.expect(h, values - centre) - ended * centre
-            variance = dynamics.expect(h, (values - centre) ** 2) + ended * centre**2 - mean**2
-            error = error_scale * jnp.sqrt(jnp.maximum(variance, 0) + reward_variance)
+            mean, variance = next_moments(dynamics, h, values, ended)
+            error = error_scale * jnp.sqrt(variance + reward_variance)
             cap = (horizon - h) * greatest
-            shortfall = (1 - pull) * (cap - reward - mean - centre) - error
+            shortfall = (1 - pull) * (cap - reward - mean) - error
             # Capped values tie. A new order at each step tries many of them in one episode.
             shuffled = (order & ~action_bits) * (2 * h * 0x9E3779 + 1).astype(jnp.int32)
             return greedy(cap - shortfall.clip(0), shuffled & 0x7FFFFFFF | order & action_bits)[:2]

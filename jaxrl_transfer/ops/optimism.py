@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer.ops.edges import DenseEdges, Dynamics, SparseEdges
-from jaxrl_transfer.ops.planning import greedy, scan_stages, tie_order
+from jaxrl_transfer.ops.planning import greedy, next_moments, scan_stages, tie_order
 
 
 class Uncertainty(NamedTuple):
@@ -92,13 +92,8 @@ def value_bounds(
     ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
         v_upper, v_lower, next_gap = following
         linear, root_rate = rates
-        # Centred first: in float32, E[V^2] - E[V]^2 loses the variance when V is near its cap.
-        centre = v_upper[0]
-        centred = v_upper - centre
-        mean = dynamics.expect(h, centred) - ended * centre
-        variance = dynamics.expect(h, centred**2) + ended * centre**2 - mean**2
-        root = jnp.sqrt(jnp.maximum(variance, 0)) * root_rate
-        upper, lower = mean + centre, dynamics.expect(h, v_lower)
+        upper, variance = next_moments(dynamics, h, v_upper, ended)
+        lower, root = dynamics.expect(h, v_lower), jnp.sqrt(variance) * root_rate
 
         bonus = 3 * root + 14 * linear + scale / horizon * (upper - lower)
         q_upper = jnp.minimum(cap, reward + upper + bonus)

@@ -74,6 +74,16 @@ def scan_stages(
     return jax.lax.scan(step, last, jnp.arange(horizon), reverse=True)
 
 
+def next_moments(dynamics: Dynamics, h: Array, values: Array, ended: Array) -> tuple[Array, Array]:
+    """[A, S] mean and variance of the next value, where `ended` [A, S] is the chance of none."""
+    # Centred first: in float32, E[V^2] - E[V]^2 loses the variance when V is near its cap.
+    centre = values[0]
+    centred = values - centre
+    mean = dynamics.expect(h, centred) - ended * centre
+    variance = dynamics.expect(h, centred**2) + ended * centre**2 - mean**2
+    return mean + centre, jnp.maximum(variance, 0)
+
+
 def tie_order(key: Array | None, states: int, actions: int) -> Array:
     """[A, S] distinct ranks of each state's actions. A rank's low bits name its action."""
     action = jnp.arange(actions, dtype=jnp.int32)[:, None]

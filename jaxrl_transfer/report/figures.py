@@ -138,6 +138,8 @@ class Charts:
                 lone = {"marker": "o"} if len(rows) == 1 else {"markevery": 0.15}
                 axes.plot(rows[x], rows[metric], **(style | lone))
                 band = rows[f"{metric}_low"], rows[f"{metric}_high"]
+                if metric in ("gap", "gap_percent", "regret"):  # never negative
+                    band = band[0].clip(0), band[1]
                 axes.fill_between(rows[x], *band, color=style["color"], alpha=0.18, linewidth=0)
             if self.settings["log_x"]:
                 _log_scale(axes.xaxis)
