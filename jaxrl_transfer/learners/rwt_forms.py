@@ -276,7 +276,8 @@ class FeatureForm(Form):
             rest = correction.solve((sums[0] - matmul(moment, base))[: len(correction.root)])
             return base.at[: len(rest)].add(rest)
 
-        return jax.vmap(solve)(*self._at(h), sums, at_stage(self.moments[0], h))
+        baseline, correction = self._at(h)
+        return jax.vmap(solve)(baseline, correction, sums, at_stage(self.moments[0], h))
 
     def embed(self, obs: Array) -> Points:
         assert self.landmarks is not None

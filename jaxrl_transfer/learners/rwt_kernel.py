@@ -182,7 +182,7 @@ class RWTKernel(RWTLearner):
             greatest = 2 * jnp.abs(sides.reward).max() + bonus.max()
             least = -greatest
 
-        def backup(carry: tuple[Array, ...], h: Array) -> tuple[tuple[Array, ...], Sweep]:
+        def backup(carry: Any, h: Array) -> tuple[Any, Sweep]:
             values, coefficients, steps_left = carry
             labels, prior_mean = self._labels(state, sides, values, coefficients)
             coefficients = form.solve(memory, h, memory.at_step(sides.weight, h), labels)

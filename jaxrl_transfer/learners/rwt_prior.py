@@ -69,7 +69,8 @@ class Prior(PyTree):
             if open_length:
                 lengths = [size**0.5 * rung for rung in ((1,) if term.kind == "linear" else LADDER)]
             for length in lengths:
-                unit = Kernel(term.kind, length if length is None else jnp.asarray(length, float))
+                leaf: Any = None if length is None else jnp.asarray(length, float)
+                unit = Kernel(term.kind, leaf)
                 terms.append((unit, open_length, term.variance))
         units, standardised, given = zip(*terms, strict=True)
         free = tuple(variance is None for variance in (*given, ridge))
