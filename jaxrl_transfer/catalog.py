@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl_transfer import settings
-from jaxrl_transfer.errors import unknown
+from jaxrl_transfer.errors import UserError, unknown
 
 LEARNERS = {
     "adaptive": "learners.adaptive:Adaptive",
@@ -44,6 +44,8 @@ def find(kind: str, name: object, names: Mapping[str, str | type]) -> Any:
     if not isinstance(name, str) or name not in names:
         raise unknown(kind, name, names)
     entry = names[name]
+    if not isinstance(entry, str | type):
+        raise UserError(f"Give the class itself for {name!r}, not an instance of it.")
     return pkgutil.resolve_name(f"jaxrl_transfer.{entry}") if isinstance(entry, str) else entry
 
 

@@ -87,17 +87,17 @@ class Env(PyTree):
 
     @property
     def spec(self) -> Spec:
-        raise NotImplementedError
+        raise _missing(self, "spec")
 
     def reset(self, key: Array) -> tuple[Any, Array]:
         """A first (state, observation)."""
-        raise NotImplementedError
+        raise _missing(self, "reset")
 
     def step(
         self, key: Array, state: Any, action: Array, h: Array
     ) -> tuple[Any, Array, Array, Array]:
         """The next (state, observation, reward, terminated)."""
-        raise NotImplementedError
+        raise _missing(self, "step")
 
     def log_density(self, obs: Array, action: Array, next_obs: Array, h: Array) -> Array:
         """Log probability or density of one transition. Optional: it gives the known ratio."""
@@ -113,7 +113,7 @@ class Task(PyTree):
 
     def build(self, key: Array) -> tuple[Env, Env | None]:
         """The target, and the sources as one environment whose leaves have a leading axis M."""
-        raise NotImplementedError
+        raise _missing(self, "build")
 
 
 class FixedTask(Task):
@@ -135,7 +135,7 @@ class Source(PyTree):
 
     def collect(self, key: Array, sources: Env | None) -> Transitions:
         """The data [M, N] that a learner starts with."""
-        raise NotImplementedError
+        raise _missing(self, "collect")
 
     def collect_more(self, key: Array, sources: Env | None, episode: Array) -> Transitions | None:
         """The data [M, n] that arrives with this target episode; None if the source is fixed."""
@@ -147,19 +147,19 @@ class Learner(PyTree):
 
     def init(self, key: Array, spec: Spec, sources: Transitions) -> Any:
         """The state before any target data. Raises `UserError` for a spec that it cannot serve."""
-        raise NotImplementedError
+        raise _missing(self, "init")
 
     def act(self, key: Array, state: Any, obs: Array, h: Array) -> Array:
         """The action to take while learning."""
-        raise NotImplementedError
+        raise _missing(self, "act")
 
     def update(self, key: Array, state: Any, episode: Transitions) -> Any:
         """The state after one target episode, padded to [H]."""
-        raise NotImplementedError
+        raise _missing(self, "update")
 
     def recommend(self, state: Any) -> Policy:
         """The policy to deploy now."""
-        raise NotImplementedError
+        raise _missing(self, "recommend")
 
     def add_sources(self, state: Any, sources: Transitions) -> Any:
         """Take in further source rows [M, n], in time for the next update.
@@ -193,6 +193,10 @@ class Learner(PyTree):
     def uses_known_ratio(self) -> bool:
         """Whether source rows must carry the true density ratio."""
         return False
+
+
+def _missing(owner: PyTree, method: str) -> NotImplementedError:
+    return NotImplementedError(f"{type(owner).__name__} must define {method}.")
 
 
 def stack(trees: list[Any]) -> Any:

@@ -51,16 +51,22 @@ def policy_table(policy: Policy, states: int, horizon: int) -> Array:
 
 def rollout(key: Array, env: Env, act: Callable[[Array, Array], Array]) -> Transitions:
     """One episode [H] with actions `act(obs, h)`. Rows after a termination have weight 0."""
-    horizon = env.spec.horizon
+    spec, horizon = env.spec, env.spec.horizon
     keys = jax.random.split(key, horizon + 1)
 
     def step(carry: tuple[Any, ...], inputs: tuple[Array, Array]) -> tuple[Any, Transitions]:
         (state, obs, alive), (key, h) = carry, inputs
         action = jnp.asarray(act(obs, h), jnp.int32)
+        if action.ndim:
+            raise UserError(f"An action must be one integer, not an array of shape {action.shape}.")
         state, next_obs, reward, terminated = env.step(key, state, action, h)
-        # Indexing never raises under jit, so an action that does not exist fails the run instead.
-        reward = jnp.where((action >= 0) & (action < env.spec.num_actions), reward, jnp.nan)
-        reward = jnp.where(alive, reward, 0).astype(float)
+        # Indexing never raises under jit, so a state or action that does not exist fails the run.
+        exists = (action >= 0) & (action < spec.num_actions)
+        if spec.num_states:
+            exists &= (jnp.minimum(obs, next_obs) >= 0) & (
+                jnp.maximum(obs, next_obs) < spec.num_states
+            )
+        reward = jnp.where(alive, jnp.where(exists, reward, jnp.nan), 0).astype(float)
         terminated = jnp.asarray(terminated, bool)
         weight = alive.astype(jnp.int32)
         row = Transitions(obs, action, reward, next_obs, terminated, h, weight, jnp.zeros(()))
@@ -146,6 +152,8 @@ class Run(PyTree):
     def start(self, capacity: int) -> Progress:
         """The run before its first episode, with this many slots of growing storage."""
         spec = self.environments()[0].spec.replace(capacity=capacity)
+        if not spec.num_states and not spec.obs_shape:
+            raise UserError("The task's Spec must give num_states, or obs_shape for vectors.")
         sources = self.source_data()
         assert sources is not None
         state = self.learner.init(self.key(Stream.LEARNER), spec, sources)
@@ -214,8 +222,11 @@ class Run(PyTree):
         if (more := self.source_data(episode)) is not None:
             state = learner.add_sources(state, more.replace(weight=more.weight * playing))
         regret = 0 if shortfall is None else shortfall[rows.step, rows.obs, rows.action]
+        updated = learner.update(keys[0], state, rows)
+        if jax.tree.structure(updated) != jax.tree.structure(state):  # type: ignore[operator]
+            raise UserError("update must return a state with the same structure as init's.")
         return Progress(
-            learner.update(keys[0], state, rows),
+            updated,
             progress.played + playing,
             progress.samples + rows.weight.sum(dtype=jnp.int32),
             progress.reward.add((rows.weight * rows.reward).sum()),

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 import jax
 
@@ -30,6 +30,9 @@ def setting(
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 class PyTree:
     """Subclasses become frozen dataclasses whose fields are leaves unless marked static."""
+
+    if TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -7,7 +7,7 @@ import numbers
 import operator
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -84,7 +84,7 @@ def plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float) else str(value)
 
 
-_hints = functools.cache(typing.get_type_hints)
+_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def _convert(value: Any, hint: Any, key: str, folder: Path, limits: Mapping[str, Any]) -> Any:

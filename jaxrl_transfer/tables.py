@@ -13,7 +13,8 @@ def csv_bytes(table: pd.DataFrame) -> bytes:
     safe = table.rename(columns=_as_text)
     for name in safe.select_dtypes(exclude=["number", "bool"]):
         safe[name] = safe[name].astype(object).map(_as_text)
-    return safe.to_csv(index=False, lineterminator="\n").encode()
+    text = safe.to_csv(index=False, lineterminator="\n")
+    return text.encode("ascii" if text.isascii() else "utf-8-sig")  # Excel needs the mark
 
 
 def _as_text(cell: object) -> object:

@@ -16,7 +16,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="the oracle check and the main rows")
     parser.add_argument("--only", choices=PARTS, help="one part")
     parser.add_argument("--match", default="", help="only the rows whose name holds this text")
-    parser.add_argument("--figure", type=Path, default=Path("results/scaling.png"))
+    parser.add_argument("--out", type=Path, default=Path("results/benchmark"), help="for figures")
     options = parser.parse_args()
 
     machine = launch("ours", "machine", one_core=False)
@@ -31,9 +31,9 @@ def main():
     if "peers" in parts:
         print_comparisons(options.quick, options.match)
     if "commands" in parts:
-        print_commands(options.match)
+        print_commands(options.out, options.match)
     if "scaling" in parts:
-        print_scaling(options.figure)
+        print_scaling(options.out / "scaling.png")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@ import os
 import shutil
 import tempfile
 
+import pytest
+
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=3, help="SIGKILLs in the survival test")
@@ -16,3 +18,20 @@ def pytest_configure(config):
     from jaxrl_transfer import tune_cpu  # JAX reads the variable when it is imported
 
     tune_cpu()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_compiles(request):
+    """Most programs here run for less time than optimising them would take.
+
+    A module that sets OPTIMISED gets the code that users run.
+    """
+    import jax
+
+    from jaxrl_transfer.sweep.program import forget_programs
+
+    quick = not getattr(request.module, "OPTIMISED", False)
+    if quick != jax.config.read("jax_disable_most_optimizations"):
+        jax.config.update("jax_disable_most_optimizations", quick)
+        jax.clear_caches()
+        forget_programs()

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import pytest
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, Matern
 
@@ -25,14 +24,6 @@ SETTINGS = {
     "bonus_growth": 0,
     "source_bonus_scale": 0.3,
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiles():
-    """These programs run for far less time than optimising them would take."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def random_rows(seed, shape):

@@ -8,6 +8,7 @@ from jaxrl_transfer.core import FixedTask, stack
 from jaxrl_transfer.envs import shift
 from jaxrl_transfer.ops.lanes import when
 
+OPTIMISED = True
 GRID = make_task("trap-grid")
 TRAPS = [[1, 2], [2, 1], [2, 3]]
 

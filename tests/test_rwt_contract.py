@@ -1,7 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rwt_oracle import quick_compiles  # noqa: F401
 
 from jaxrl_transfer import Env, Spec, TabularMDP, make_learner, testing
 from jaxrl_transfer.core import FixedTask, stack

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import rwt_oracle as oracle
-from rwt_oracle import ACTIONS, HORIZON, SETTINGS, SPEC, STATES, quick_compiles  # noqa: F401
+from rwt_oracle import ACTIONS, HORIZON, SETTINGS, SPEC, STATES
 
 from jaxrl_transfer import Spec, Transitions, UserError, make_learner, make_task
 from jaxrl_transfer.core import stack

@@ -16,6 +16,7 @@ from small_sweep import CONFIG, TEXT
 from jaxrl_transfer import run_sweep
 from jaxrl_transfer.sweep import workers
 
+OPTIMISED = True
 EPISODES = 400_000
 # The real command, with its jobs and saves made frequent enough to be hit in a short test.
 COMMAND = """

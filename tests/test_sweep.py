@@ -234,6 +234,23 @@ def test_failed_runs_are_reported_and_never_averaged():
     assert run_sweep(config, learners=constant_learner(9)).summary["failed"].tolist() == [3, 3]
 
 
+def test_a_state_outside_the_spec_fails_the_run():
+    class Counter(jt.Env):
+        spec = jt.Spec(horizon=4, num_actions=1, num_states=3)
+
+        def reset(self, key):
+            return jnp.int32(0), jnp.int32(0)
+
+        def step(self, key, state, action, h):
+            return state + 1, state + 1, 1.0, False
+
+    class Count(jt.Task):
+        def build(self, key):
+            return Counter(), None
+
+    assert jt.run(constant_learner(0)["mine"](), Count(), episodes=1)[1]["failed"].all()
+
+
 def test_a_change_in_a_users_code_is_not_served_old_results(tmp_path):
     config = CONFIG | {"learners": {"mine": {}}}
     first, second, _ = (

@@ -106,7 +106,7 @@ def value_bounds(
         return values, (q_upper.T, q_lower.T, gap.T, action)
 
     last = (jnp.zeros(order.shape[1]),) * 3
-    tables = rewards, dynamics.ended, linear, scale * jnp.sqrt(rate2)
+    tables = rewards, dynamics.ended, linear, jnp.sqrt(rate2) * scale
     first, (q_upper, q_lower, gap, policy) = scan_stages(backup, last, dynamics, horizon, *tables)
     return Bounds(q_upper, q_lower, gap, policy, first[2])
 
@@ -129,4 +129,4 @@ def abandons_source(
     separation: ArrayLike, reachability: ArrayLike, epsilon: ArrayLike, states: int, horizon: int
 ) -> Array:
     """Algorithm 1's gate: finding the shift would cost more than learning without the source."""
-    return jnp.asarray(reachability * separation <= epsilon * math.sqrt(states / horizon))
+    return jnp.less_equal(reachability * separation, epsilon * math.sqrt(states / horizon))

@@ -104,6 +104,7 @@ class Charts:
                     _log_scale(axes.xaxis)
                 if metric == "regret" and means[metric].max() > 30 * means[metric].median() > 0:
                     axes.set_yscale("symlog")
+                    axes.set_ylim(-0.5, 2 * means[metric].max())
                     axes.yaxis.set_major_formatter("{x:g}")
             if not numeric and len(drawn) == 1:
                 figure.set_figwidth(min(14, max(6.4, 0.6 * len(values))))

@@ -91,7 +91,7 @@ def _flatten(grid: Any, prefix: str = "") -> dict[str, Any]:
     """TOML reads an unquoted task.success as a nested table; both spellings mean the same."""
     if not isinstance(grid, Mapping):
         raise UserError(f"grid must be a table, not {grid!r}.")
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in grid.items():
         nested = isinstance(value, Mapping)
         flat |= _flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}

@@ -1,5 +1,6 @@
 """Whole commands on all cores, from launch to report."""
 
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -16,7 +17,8 @@ learners.bpi-ucbvi = {}
 """
 
 
-def print_commands(match=""):
+def print_commands(keep, match=""):
+    """The sweeps' reports are copied into the folder `keep`."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "large.toml").write_text(LARGE)
@@ -40,6 +42,8 @@ def print_commands(match=""):
                 arguments=[*arguments, f"--out={folder / title}"],
                 launched=time.time(),
             )
+            ignore = shutil.ignore_patterns("*-store")
+            shutil.copytree(folder / title, keep / title, ignore=ignore, dirs_exist_ok=True)
             return [
                 title,
                 f"{result['seconds']:.0f}",

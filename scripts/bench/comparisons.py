@@ -1,6 +1,8 @@
 """The speed table: each piece of work, beside its peers."""
 
 import dataclasses
+import json
+import tempfile
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -28,9 +30,22 @@ def config(learner, seeds=64, task=GRID, top=None, **settings):
     return {"seeds": seeds, "task": task, "learners": {learner: settings}} | (top or {})
 
 
+@cache
+def _folder(arguments):
+    """A compile cache for one piece of work: cold on one core, then reused on all."""
+    return tempfile.TemporaryDirectory()
+
+
+@cache
+def _on_one_core(arguments, seconds):
+    return launch(
+        "ours", "sweep", seconds=seconds, cache=_folder(arguments).name, **json.loads(arguments)
+    )
+
+
 def works(seconds):
     def ours(**arguments):
-        return cache(partial(launch, "ours", "sweep", seconds=seconds, **arguments))
+        return partial(_on_one_core, json.dumps(arguments), seconds)
 
     def numba(name, **arguments):
         return partial(launch, "numba_loops", name, seconds=seconds, **arguments)
@@ -86,7 +101,7 @@ def works(seconds):
         "rwt-dqn",
         16,
         {"name": "gymnax", "id": "CartPole-v1", "horizon": DQN_UPDATES},
-        {"episodes": 100},
+        {"episodes": 25},
         transfer="none",
         hidden=[64, 64],
         step_input=False,
@@ -107,7 +122,7 @@ def works(seconds):
 
 
 def print_comparisons(quick, match=""):
-    seconds = 0.7 if quick else 2
+    seconds = 0.7 if quick else 1.5
     limit = launch("direct_jax", "matmul", seconds=seconds)["rate"]
     print(f"One core multiplies matrices at {limit / 1e9:.1f} GFLOP/s.")
     header = ["Work", "One core, /s", "All, /s", "Cores busy", "Compile, s", "Peak MB", "Of limit"]
@@ -117,12 +132,20 @@ def print_comparisons(quick, match=""):
 
 
 def _rows(work, seconds, limit):
-    one = launch("ours", "sweep", seconds=seconds, **work.arguments)
+    one = _on_one_core(json.dumps(work.arguments), seconds)
     if "missing" in one:
         yield [work.name, f"missing: {one['missing']}", *[""] * 8]
         return
     fill = "batch_width" not in work.arguments["config"] and "5 seeds" not in work.name
-    every = launch("ours", "sweep", one_core=False, seconds=seconds, fill=fill, **work.arguments)
+    every = launch(
+        "ours",
+        "sweep",
+        one_core=False,
+        cache=_folder(json.dumps(work.arguments)).name,
+        seconds=seconds,
+        fill=fill,
+        **work.arguments,
+    )
     row = [
         work.name,
         f"{one['rate']:,.0f}",

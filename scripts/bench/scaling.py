@@ -1,5 +1,7 @@
 """How the time and memory of a sweep grow, on one core."""
 
+import tempfile
+
 from bench.comparisons import config
 from bench.launch import launch, print_table
 
@@ -12,10 +14,10 @@ def _config(seeds=2, episodes=300, sources=1, states=16):
 
 
 AXES = {
-    "seeds": [2, 16, 128],
-    "episodes": [300, 3000, 30_000],
-    "sources": [1, 4, 16],
-    "states": [16, 64, 256, 1024, 4096],
+    "seeds": [2, 16, 64],
+    "episodes": [300, 3000, 12_000],
+    "sources": [1, 8],
+    "states": [16, 100, 400, 4096],
 }
 
 
@@ -24,16 +26,17 @@ def print_scaling(figure_path):
 
     points = {axis: [] for axis in AXES}
 
-    def rows():
+    def rows(cache):
         for axis, sizes in AXES.items():
             for size in sizes:
                 sweep = _config(**{axis: size})
-                result = launch("ours", "sweep", config=sweep, seconds=0, grow=None)
+                result = launch("ours", "sweep", cache=cache, config=sweep, seconds=0, grow=None)
                 seconds = sweep["seeds"] * sweep["episodes"] / result["rate"]
                 points[axis].append((size, seconds, result["program_mb"]))
                 yield [axis, f"{size:,}", f"{seconds:.3g}", f"{result['program_mb']:.3g}"]
 
-    print_table(["Grown", "To", "Seconds", "Program MB"], rows())
+    with tempfile.TemporaryDirectory() as cache:  # compiles are not what is measured here
+        print_table(["Grown", "To", "Seconds", "Program MB"], rows(cache))
     figure = Figure((10, 4.4), layout="constrained")
     panels = figure.subplots(2, len(AXES), sharex="col", sharey="row")
     for column, (axis, measured) in zip(panels.T, points.items(), strict=True):
