@@ -1,8 +1,10 @@
+import re
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_transfer import Env, Spec, TabularMDP, make_learner, testing
+from jaxrl_transfer import Env, Spec, TabularMDP, make_learner, make_task, testing
 from jaxrl_transfer.core import FixedTask, stack
 from jaxrl_transfer.sources import Uniform
 
@@ -71,3 +73,10 @@ def test_the_default_kernel_learner_on_repeated_and_badly_scaled_vectors():
     trial = testing.Trial(make_learner("rwt-kernel", landmarks=8), LINE, Uniform(30))
     _, scores = trial.play(40, capacity=512)
     assert not scores["failed"][0] and scores["value"][0] == pytest.approx(0.7, abs=1e-4)
+
+
+def test_a_cpu_gets_no_batch_of_factorisations():
+    """Two at once can hang the process: see `unbatched_on_cpu`."""
+    trial = testing.Trial(make_learner("rwt-kernel"), make_task("smooth-grid", size=3))
+    text = trial.two_lanes.lower(lowering_platforms=("cpu",)).as_text()
+    assert set(re.findall(r'@lapack_.*num_batch_dims = "(\d+)"', text)) == {"0"}

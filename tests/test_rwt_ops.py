@@ -213,3 +213,17 @@ class TestDensityRatios:
 
         expected = minimize(loss, np.zeros(4)).x
         np.testing.assert_allclose(self.fitted(density_ratio.ulsif), expected, atol=2e-3)
+
+
+def test_a_fit_can_be_differentiated():
+    labels = RNG.normal(size=len(POINTS))
+
+    def log_likelihood(log_length):
+        matrix = gram(Kernel(length=jnp.exp(log_length)), POINTS, POINTS)
+        fit = DualRidge.fit(matrix, jnp.ones(len(POINTS)), 0.5)
+        return -(labels @ fit.solve(labels) + fit.information_gain) / 2
+
+    oracle = GaussianProcessRegressor(sk.RBF(), alpha=0.5, optimizer=None).fit(POINTS, labels)
+    lengths = np.log([0.7, 2.0])
+    slopes = [oracle.log_marginal_likelihood([x], eval_gradient=True)[1][0] for x in lengths]
+    np.testing.assert_allclose(jax.jit(jax.vmap(jax.grad(log_likelihood)))(lengths), slopes, 1e-3)

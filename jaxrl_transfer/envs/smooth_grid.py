@@ -12,6 +12,7 @@ from jaxrl_transfer.envs.tabular import TabularMDP
 from jaxrl_transfer.envs.trap_grid import MOVES
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.ops.kernels import Kernel, gram
+from jaxrl_transfer.ops.lanes import unbatched_on_cpu
 from jaxrl_transfer.ops.ridge import matmul
 from jaxrl_transfer.pytree import setting
 
@@ -49,7 +50,7 @@ class SmoothGrid(Task):
     def _surface(self, noise: Array, length: Any) -> Array:
         """[S, A] draws with a squared exponential kernel, which factors over rows and columns."""
         line = jnp.arange(self.size, dtype=float)[:, None]
-        values, vectors = jnp.linalg.eigh(gram(Kernel(length=length), line, line))
+        values, vectors = unbatched_on_cpu(jnp.linalg.eigh, gram(Kernel(length=length), line, line))
         root = matmul(vectors * jnp.sqrt(values.clip(0)), vectors.T)
         return matmul(matmul(root, noise), root).reshape(len(MOVES), -1).T
 

@@ -1,4 +1,4 @@
-"""Branching that still saves work when many runs share one `vmap`."""
+"""What needs care when many runs share one `vmap`: branching, and LAPACK."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -31,3 +31,13 @@ def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
         return jax.tree.map(lambda new, old: jnp.where(flag, new, old), compute(), otherwise)
 
     return jax.lax.cond(any_lane(flag), selected, lambda: otherwise)
+
+
+def unbatched_on_cpu(factorise: Callable[[Array], T], matrix: Array) -> T:
+    """`factorise(matrix)`, which a CPU runs one lane at a time under any `vmap`.
+
+    jaxlib 0.10 shares a batch of LAPACK calls among its threads and blocks one to wait for them.
+    When every thread does so at once, as in a sweep, the process hangs.
+    """
+    one_at_a_time = jax.custom_batching.sequential_vmap(lambda matrix: factorise(matrix))
+    return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=factorise)

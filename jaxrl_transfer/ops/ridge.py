@@ -17,6 +17,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.ops.lanes import unbatched_on_cpu
 from jaxrl_transfer.pytree import PyTree
 
 
@@ -214,7 +215,22 @@ def _precision(weight: Array, ridge: Array, floor: Array) -> Array:
 
 def _inverse_root(matrix: Array, scale: Array) -> tuple[Array, Array]:
     """The inverse of the Cholesky factor of I + scale * matrix * scale, and that sum's log det."""
-    identity = jnp.eye(len(scale))
-    factor = jax.lax.linalg.cholesky(identity + scale[:, None] * matrix * scale)
-    inverse = jax.lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
-    return inverse, 2 * jnp.log(jnp.diagonal(factor)).sum()
+    inverse = _inverse_factor(jnp.eye(len(scale)) + scale[:, None] * matrix * scale)
+    return inverse, -2 * jnp.log(jnp.diagonal(inverse)).sum()
+
+
+@jax.custom_jvp
+def _inverse_factor(matrix: Array) -> Array:
+    def invert(matrix: Array) -> Array:
+        factor, identity = jax.lax.linalg.cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype)
+        return jax.lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+
+    return unbatched_on_cpu(invert, matrix)
+
+
+@_inverse_factor.defjvp
+def _inverse_factor_change(matrix: tuple[Array], change: tuple[Array]) -> tuple[Array, Array]:
+    """JAX cannot differentiate a custom `vmap` rule in reverse, and this needs only products."""
+    inverse = _inverse_factor(*matrix)
+    whitened = matmul(matmul(inverse, change[0]), inverse.T)
+    return inverse, -matmul(jnp.tril(whitened) - jnp.diag(jnp.diagonal(whitened)) / 2, inverse)
