@@ -12,6 +12,7 @@ from jaxrl_transfer import ops
 from jaxrl_transfer.core import Env, Spec
 from jaxrl_transfer.ops.edges import Dynamics, ListEdges, at_stage
 from jaxrl_transfer.ops.planning import Plan
+from jaxrl_transfer.ops.sampling import normal, uniforms
 from jaxrl_transfer.pytree import static
 
 
@@ -89,18 +90,16 @@ class TabularMDP(Env):
         )
 
     def reset(self, key: Array) -> tuple[Array, Array]:
-        state = _draw(key, self.start)
+        state = _draw(uniforms(key, ())(0), self.start)
         return state, state
 
     def step(
         self, key: Array, state: Array, action: Array, h: Array
     ) -> tuple[Array, Array, Array, Array]:
-        noise: ArrayLike = 0.0
-        if self.reward_noise is not None:
-            key, noise_key = jax.random.split(key)
-            noise = self.reward_noise * jax.random.normal(noise_key)
+        uniform = uniforms(key, ())
+        noise = 0.0 if self.reward_noise is None else self.reward_noise * normal(uniform(1))
         pair = h if len(self.successor) > 1 else 0, state, action
-        edge = *pair, _draw(key, self.probability[pair])
+        edge = *pair, _draw(uniform(0), self.probability[pair])
         successor = self.successor[edge]
         return successor, successor, self.reward[edge] + noise, self.terminated[edge]
 
@@ -144,8 +143,7 @@ class TabularMDP(Env):
         return jnp.where(chosen.any(-1).all(), (self.start * values).sum(), jnp.nan)
 
 
-def _draw(key: Array, probability: Array) -> Array:
+def _draw(uniform: Array, probability: Array) -> Array:
     """An index by inverting the distribution. One of probability 0 is never drawn."""
     cumulative = jnp.cumsum(probability)
-    threshold = jax.random.uniform(key, dtype=cumulative.dtype) * cumulative[-1]
-    return (cumulative[:-1] <= threshold).sum(dtype=jnp.int32)
+    return (cumulative[:-1] <= uniform * cumulative[-1]).sum(dtype=jnp.int32)

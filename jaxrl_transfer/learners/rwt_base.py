@@ -11,6 +11,7 @@ from jaxrl_transfer.core import Learner, Spec, Transitions
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.learners.rwt_memory import Memory
 from jaxrl_transfer.learners.rwt_ratios import ESTIMATORS, MOST_COORDINATES, LearnedRatio
+from jaxrl_transfer.ops import sampling
 from jaxrl_transfer.ops.density_ratio import effective_sample_size, shrunk_ratio
 from jaxrl_transfer.ops.lanes import when
 from jaxrl_transfer.pytree import PyTree, setting
@@ -85,7 +86,7 @@ class RWTLearner(Learner):
         if not self.corrects(memory):
             return {}
         if memory.visits is None:
-            bits = jax.random.bits(key, (DIAGNOSTIC_SAMPLES,), jnp.uint32)
+            bits = sampling.bits(key, (DIAGNOSTIC_SAMPLES,))
             weight = memory.totals[1:].sum() / DIAGNOSTIC_SAMPLES * jnp.ones(DIAGNOSTIC_SAMPLES)
             ratio = self.drawn_ratio(state, *memory.draw(bits, 1, memory.sources))
             return {"effective_sample_size": effective_sample_size(weight, ratio)}
@@ -150,7 +151,7 @@ class RWTLearner(Learner):
 
         def refit(source: tuple[LearnedRatio, Array]) -> LearnedRatio:
             ratio, data_set = source
-            bits = jax.random.bits(key, (3, self.ratio_samples), jnp.uint32)
+            bits = sampling.bits(key, (3, self.ratio_samples))
             return ratio.refit(bits, state.spec, memory, data_set, self.ratio_shrinkage)
 
         sources = state.ratios, 1 + jnp.arange(memory.sources, dtype=jnp.int32)
@@ -193,5 +194,5 @@ class RWTLearner(Learner):
 
 def epsilon_greedy(key: Array, q: Array, epsilon: Array | float = 0.0) -> Array:
     """A uniform action with chance `epsilon`, else a uniform one among the best of `q` [A]."""
-    draws = jax.random.uniform(key, (len(q) + 1,))
+    draws = sampling.uniforms(key, (len(q) + 1,))(0)
     return jnp.where((draws[0] < epsilon) | (q == q.max()), draws[1:], -1).argmax()

@@ -17,6 +17,7 @@ from jaxrl_transfer.ops.alignment import aligned_labels, lemma_radii
 from jaxrl_transfer.ops.edges import at_stage
 from jaxrl_transfer.ops.kernels import Kernel
 from jaxrl_transfer.ops.lanes import when
+from jaxrl_transfer.ops.sampling import split
 from jaxrl_transfer.pytree import PyTree, setting
 
 MOST_EXACT_ENTRIES = 2**26
@@ -106,7 +107,7 @@ class RWTKernel(RWTLearner):
         return epsilon_greedy(key, q[:, 0])
 
     def update(self, key: Array, state: KernelState, episode: Transitions) -> KernelState:
-        ratio_key, fit_key = jax.random.split(key)
+        ratio_key, fit_key = split(key)
         state, slots = self.observe(ratio_key, state, episode)
         sides = self.sides(state)
         state = state.replace(form=state.form.observe(state.memory, sides.weight, episode, slots))

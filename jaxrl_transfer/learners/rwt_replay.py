@@ -10,6 +10,7 @@ from jax import Array
 from jaxrl_transfer.core import Policy, Transitions
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.learners.rwt_base import RWTLearner, RWTState, epsilon_greedy
+from jaxrl_transfer.ops import sampling
 from jaxrl_transfer.ops.alignment import aligned_labels
 from jaxrl_transfer.pytree import PyTree, setting
 
@@ -90,7 +91,7 @@ class ReplayLearner(RWTLearner):
         return lambda obs, h: self.q(state, state.params, obs[None], jnp.reshape(h, 1)).argmax()
 
     def update(self, key: Array, state: Any, episode: Transitions) -> Any:
-        ratio_key, train_key = jax.random.split(key)
+        ratio_key, train_key = sampling.split(key)
         return self.train(train_key, self.observe(ratio_key, state, episode)[0])
 
     def pretrained(self, key: Array, state: Any) -> Any:
@@ -121,7 +122,7 @@ class ReplayLearner(RWTLearner):
     def draw(self, key: Array, state: Any) -> tuple[Transitions, Array]:
         """Rows [updates, B] with their ratios, and whether each is at the last step."""
         memory, horizon = state.memory, state.spec.horizon
-        bits, step_bits = jax.random.bits(key, (2, self.updates, self.batch_size), jnp.uint32)
+        bits, step_bits = sampling.bits(key, (2, self.updates, self.batch_size))
         half = self.batch_size // 2 if memory.sources else 0
         data_set, slot = memory.draw(bits[:, half:], 0, 0)
         ratio = jnp.ones(slot.shape)

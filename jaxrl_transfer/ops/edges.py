@@ -13,6 +13,9 @@ from jax import Array
 
 from jaxrl_transfer.pytree import PyTree, static
 
+VECTOR_WIDTH = 16
+"""float32 numbers in the widest CPU register."""
+
 
 def at_stage(table: Array, h: Array) -> Array:
     """Step `h` of an array whose leading axis has one entry for each step, or one for all."""
@@ -47,8 +50,12 @@ class DenseEdges(Edges):
         return stages, states, actions * states
 
     def expect(self, weights: Array, h: Array, values: Array) -> Array:
-        backup = jnp.dot(values, at_stage(weights, h), precision="highest")
-        return backup.reshape(self.pairs[2], self.pairs[1])
+        _, states, actions = self.pairs
+        # A CPU multiplies the columns left over from whole vectors one by one, which can take as
+        # long as all the rest. XLA lifts this padding out of the loop over steps.
+        padded = jnp.pad(weights, [(0, 0), (0, 0), (0, -actions * states % VECTOR_WIDTH)])
+        backup = jnp.dot(values, at_stage(padded, h), precision="highest")
+        return backup[: actions * states].reshape(actions, states)
 
     def total(self, on_edges: Array) -> Array:
         """[T, S, A] sum of an edge array over each pair's successors."""

@@ -15,6 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer.ops.edges import Dynamics, at_stage
+from jaxrl_transfer.ops.sampling import bits
 
 
 class Plan(NamedTuple):
@@ -90,7 +91,7 @@ def tie_order(key: Array | None, states: int, actions: int) -> Array:
     if key is None:
         rank = jnp.broadcast_to(actions - action, (actions, states))
     else:
-        rank = jax.random.bits(key, (actions, states), jnp.uint32).astype(jnp.int32)
+        rank = bits(key, (actions, states)).astype(jnp.int32)
     return (rank << actions.bit_length() | action) & 0x7FFFFFFF
 
 

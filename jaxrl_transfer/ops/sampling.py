@@ -1,4 +1,4 @@
-"""Random draws that are cheap enough to make for every edge in every episode.
+"""Random draws that are cheap enough to make at every step, and for every edge in every episode.
 
 Each draw is a keyed hash of its index, since on a CPU Threefry would cost more than all the rest.
 Lengthening an array's last axis leaves its earlier draws as they were.
@@ -23,16 +23,16 @@ def split(key: Array, count: int = 2) -> list[Array]:
     return list(jax.random.wrap_key_data(_mix(_mix(data + tweaks) + data[::-1])))
 
 
-def uniforms(key: Array, shape: tuple[int, ...]) -> Callable[[ArrayLike], Array]:
-    """A function that gives, for each whole number, independent draws strictly inside (0, 1)."""
+def bits(key: Array, shape: tuple[int, ...], number: ArrayLike = 0) -> Array:
+    """Random uint32s, which are independent for each whole `number`."""
     index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape[::-1]).T
     first, second = jax.random.key_data(key)[-2:]
+    return _mix(_mix(index + _mix(first)) ^ _mix(second + _GOLDEN * (jnp.uint32(number) + 1)))
 
-    def draw(number: ArrayLike) -> Array:
-        bits = _mix(_mix(index + _mix(first)) ^ _mix(second + _GOLDEN * jnp.uint32(number)))
-        return ((bits >> 9).astype(jnp.int32) + 0.5).astype(float) / 2**23
 
-    return draw
+def uniforms(key: Array, shape: tuple[int, ...]) -> Callable[[ArrayLike], Array]:
+    """A function that gives, for each whole number, independent draws strictly inside (0, 1)."""
+    return lambda number: ((bits(key, shape, number) >> 9).astype(float) + 0.5) / 2**23
 
 
 def normal(uniform: Array) -> Array:
@@ -69,8 +69,8 @@ def _log1p_tail(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 0.1, series, jnp.log(1 + x) - x * (1 - x * (1 / 2 - x / 3)))
 
 
-def _mix(bits: Array) -> Array:
+def _mix(word: Array) -> Array:
     """MurmurHash3's finaliser: a bijection in which every input bit flips half the output."""
-    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-    return bits ^ bits >> 16
+    word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
+    word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
+    return word ^ word >> 16
