@@ -134,7 +134,7 @@ def dqn_batch():
             learner, PLANE, as_vectors(SOURCES.replace(step=None)), as_vectors(EPISODES)
         )
         rows, last = jax.tree.map(lambda x: x[0], learner.draw(KEY, state))
-        batch = learner.batch(state, rows, last)
+        batch = learner.batch(state, rows, learner.labels(state, rows, last))
         stage_two = batch.replace(weight=batch.weight * (jnp.arange(64) >= 32))
         return rows, batch, jax.grad(learner.loss)(state.params, state, stage_two)
 

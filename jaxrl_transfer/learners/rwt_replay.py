@@ -115,7 +115,10 @@ class ReplayLearner(RWTLearner):
             return (optax.apply_updates(params, change), optimiser), None
 
         carry = state.params, state.optimiser
-        params, optimiser = jax.lax.scan(step, carry, self.draw(key, state))[0]
+        rows, last = self.draw(key, state)
+        # A few updates' labels at once make larger products, which still fit in a CPU's cache.
+        labels = jax.lax.map(lambda drawn: self.labels(state, *drawn), (rows, last), batch_size=4)
+        params, optimiser = jax.lax.scan(step, carry, (rows, labels))[0]
         lagged = optax.incremental_update(params, state.lagged, self.target_rate)
         return state.replace(params=params, lagged=lagged, optimiser=optimiser)
 
@@ -149,8 +152,8 @@ class ReplayLearner(RWTLearner):
         )
         return rows, step == horizon - 1
 
-    def batch(self, state: Any, rows: Transitions, last: Array) -> Batch:
-        """The rows with their labels: eq. 4 for the sources', and eq. 5 for the target's."""
+    def labels(self, state: Any, rows: Transitions, last: Array) -> Array:
+        """Eq. 4 for the sources' rows, and eq. 5 for the target's."""
         assert rows.step is not None and rows.ratio is not None
         later = jnp.minimum(rows.step + 1, state.spec.horizon - 1)
 
@@ -162,8 +165,11 @@ class ReplayLearner(RWTLearner):
         centre: Any = 0.0
         if self.centres_ratio(state):
             centre = value(rows.obs, len(last) // 2)
-        label = aligned_labels(rows.reward, rows.ratio, next_value, self.discount, centre)
-        return Batch(self.inputs(state, rows.obs, rows.step), rows.action, label, rows.weight)
+        return aligned_labels(rows.reward, rows.ratio, next_value, self.discount, centre)
+
+    def batch(self, state: Any, rows: Transitions, labels: Array) -> Batch:
+        assert rows.step is not None
+        return Batch(self.inputs(state, rows.obs, rows.step), rows.action, labels, rows.weight)
 
     def loss(self, params: Any, state: Any, batch: Batch) -> Array:
         """Mean squared error of stage I on the sources' half, and of stage II on the target's."""

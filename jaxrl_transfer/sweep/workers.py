@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import jax
+import threadpoolctl
 
 from jaxrl_transfer.errors import UserError, missing_extra
 from jaxrl_transfer.runtime import tune_cpu
@@ -80,6 +81,9 @@ class LocalWorkers:
         self.machine = machine = Machine.here()
         on_cpu = machine.platform == "cpu"
         self._resize(max(len(machine.devices), machine.cores if on_cpu else 1))
+        # Every core has a job, so the threads of the LAPACK that JAX calls would only fight them.
+        importlib.import_module("scipy.linalg")  # which loads it
+        self._lapack_limit = threadpoolctl.threadpool_limits(1, "blas")
 
     def count(self) -> int:
         return self._count
@@ -96,6 +100,7 @@ class LocalWorkers:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        self._lapack_limit.restore_original_limits()
 
     def _resize(self, count: int) -> None:
         self._count = count

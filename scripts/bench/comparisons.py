@@ -163,7 +163,7 @@ def _rows(work, seconds, limit):
             yield [
                 *row,
                 name,
-                f"{peer['rate']:,.1f}".removesuffix(".0"),
+                f"{peer['rate']:,.0f}",
                 f"{one['rate'] / peer['rate']:,.2f}",
             ]
         row = [""] * len(row)
