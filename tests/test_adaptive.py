@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from jaxrl_transfer import UserError, make_learner, run, testing
+from jaxrl_transfer import UserError, make_learner, make_task, run, testing
 from jaxrl_transfer.core import FixedTask, stack
+from jaxrl_transfer.sources import Uniform
 
 
 def corridor(source_pays=1.0, target_pays=1.0, offset=0.0):
@@ -72,3 +73,17 @@ def test_source_policy_never_learns():
     assert gap > 0.5 and regret == pytest.approx(200 * gap, rel=0.01)
     with pytest.raises(UserError, match="needs source data"):
         run(trial.run.learner, testing.tiny_task(), episodes=1)
+
+
+def mean_regret(task):
+    trial = testing.Trial(make_learner("adaptive"), task, Uniform(1))
+    return np.mean([trial.play(500, trial.run.replace(seed=s))[1]["regret"] for s in range(8)])
+
+
+def test_states_with_no_data_are_sought_but_not_for_ever():
+    """Staying at the chain's start costs 1,700, and seeking the cliff's own cells 9,600."""
+    assert mean_regret(make_task("chain")) < 100
+    cliff = make_task(
+        "gymnasium", id="CliffWalking-v1", horizon=50, target={"is_slippery": True}, sources=[{}]
+    )
+    assert mean_regret(cliff) < 7000

@@ -13,6 +13,8 @@ from jaxrl_transfer.pytree import setting
 
 BONUS = 0.4
 """The mean bonus of an unknown reward, as a share of the way up to the greatest one."""
+GATEWAYS = 1.5
+"""At most, all pairs together are expected to hold this many ways into states with no data."""
 SURE = 0.95
 """A pair counts as changed above this probability."""
 
@@ -75,12 +77,18 @@ class Adaptive(TabularLearner):
         bonus = jnp.where(posterior.model.visits[0] > 0, bonus, jnp.maximum(bonus, doubt))
         _, states, actions = posterior.model.edges.pairs
         order, uniform = tie_order(None, states, actions), uniforms(bonus_key, (actions, states))
+        # A state with no data looks ideal, but may be terminal or out of reach. Were every pair
+        # a possible way into it, a large task would be explored for the whole run.
+        known = posterior.model.visits.any((0, 1, 3))
+        to_unknown = jnp.minimum(1, GATEWAYS / (jump.mean(0) * known[:, None]).sum())
 
         def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Array]:
             reward, bonus, jump = tables
             # Drawn afresh at each step, or a whole episode would go to trying one pair.
             reward -= bonus * jnp.log(uniform(h))
-            q = reward + (1 - jump) * dynamics.expect(h, values) + jump * values.max()
+            best = jnp.where(known, values, values.min()).max()
+            best += to_unknown * (values.max() - best)
+            q = reward + (1 - jump) * dynamics.expect(h, values) + jump * best
             return greedy(q, order)[:2]
 
         tables = posterior.mean_reward, BONUS * posterior.prior.headroom * bonus, jump
