@@ -136,13 +136,18 @@ def dqn_batch():
         rows, last = jax.tree.map(lambda x: x[0], learner.draw(KEY, state))
         batch = learner.batch(state, rows, learner.labels(state, rows, last))
         stage_two = batch.replace(weight=batch.weight * (jnp.arange(64) >= 32))
-        return rows, batch, jax.grad(learner.loss)(state.params, state, stage_two)
+        gradients = {
+            fit: jax.grad(learner.replace(fit=fit).loss)(state.params, state, stage_two)
+            for fit in ("joint", "two-stage")
+        }
+        return rows, batch, gradients
 
     return jax.device_get(parts())
 
 
-def test_stage_two_has_no_gradient_for_the_baseline(dqn_batch):
-    gradient = dqn_batch[2]
+def test_stage_two_has_no_gradient_for_the_baseline_unless_the_fit_is_joint(dqn_batch):
+    assert all(leaf.any() for leaf in jax.tree.leaves(dqn_batch[2]["joint"]))
+    gradient = dqn_batch[2]["two-stage"]
     assert not any(leaf.any() for leaf in jax.tree.leaves(gradient["baseline"]))
     assert all(leaf.any() for leaf in jax.tree.leaves(gradient["correction"]))
 

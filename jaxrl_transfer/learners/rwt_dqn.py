@@ -1,6 +1,6 @@
 """RWT Q-learning with neural networks (Chai et al., section 5 and Appendix D)."""
 
-from typing import Any
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -56,6 +56,9 @@ class RWTDQN(ReplayLearner):
     correction_hidden: tuple[int, ...] = setting(
         (32,), doc="The correction's; [] makes it linear.", static=True, least=1, most=8192
     )
+    fit: Literal["joint", "two-stage"] = setting(
+        "joint", doc="joint lets target data repair the baseline's error too.", static=True
+    )
     correction_ridge: float = setting(
         10.0, doc="Eq. 8's lambda tilde, on the weights of the correction's last layer.", least=0
     )
@@ -74,6 +77,10 @@ class RWTDQN(ReplayLearner):
     @property
     def sees_step(self) -> bool:
         return self.step_input
+
+    @property
+    def is_joint(self) -> bool:
+        return self.fit == "joint"
 
     def init(self, key: Array, spec: Spec, sources: Transitions) -> DQNState:
         if spec.by_stage and not self.step_input:

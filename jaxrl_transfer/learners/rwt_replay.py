@@ -75,6 +75,11 @@ class ReplayLearner(RWTLearner):
     def sees_step(self) -> bool:
         return True
 
+    @property
+    def is_joint(self) -> bool:
+        """Whether stage II's error trains the baseline too."""
+        return False
+
     def q(self, state: Any, params: Any, obs: Array, h: Array) -> Array:
         """[A, N] baseline plus correction (eq. 6)."""
         inputs = self.inputs(state, obs, h)
@@ -181,7 +186,7 @@ class ReplayLearner(RWTLearner):
         error = batch.label - taken("baseline", batch)
         if "correction" in params:
             half = len(error) // 2
-            residual = jax.lax.stop_gradient(error[half:])
+            residual = error[half:] if self.is_joint else jax.lax.stop_gradient(error[half:])
             correction = taken("correction", jax.tree.map(lambda x: x[..., half:], batch))
             error = jnp.concatenate([error[:half], residual - correction])
         return (batch.weight * error**2).mean()
