@@ -124,6 +124,25 @@ def test_the_tabular_sweep_is_the_one_hot_closed_form():
     np.testing.assert_allclose(q, expected, atol=1e-4)
 
 
+def test_uneven_sources_give_a_rough_baseline_that_target_data_still_corrects():
+    """The target pays 0. Sources pay 1 and -1, and take turns to cover a state 9 times in 10."""
+    spec, states = Spec(1, 1, 6, capacity=64), np.arange(6, dtype="i")
+    rows = Transitions.empty(spec, (6,)).replace(obs=states, next_obs=states)
+    share = np.where(states % 2, 9, 1)
+    sources = stack(
+        [
+            rows.replace(weight=np.int32(100 * visits), reward=rows.reward + pays)
+            for visits, pays in ((share, 1), (10 - share, -1))
+        ]
+    )
+    episodes = jax.tree.map(lambda x: x[:, None], rows.replace(weight=np.full(6, 99, "i")))
+    learner = make_learner("rwt-tabular", ratio="one")
+    tables = jax.jit(trained)(learner, spec, sources, episodes).params
+    mix = (2 * share - 10) / 10
+    np.testing.assert_allclose(tables["baseline"].ravel(), mix, atol=1e-3)
+    np.testing.assert_allclose(sum(tables.values()).ravel(), mix / 100, atol=1e-4)
+
+
 @pytest.fixture(scope="module")
 def dqn_batch():
     learner = make_learner("rwt-dqn", ratio="known", batch_size=64, updates=1, learning_rate=0.1)
