@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxrl_transfer.core import Spec, Transitions
 from jaxrl_transfer.errors import UserError
@@ -26,16 +27,15 @@ class Network(nn.Module):
     actions: int
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, offset_scale: ArrayLike = 1.0) -> Array:
         weights = nn.initializers.lecun_normal(in_axis=1, out_axis=0)
         for index, width in enumerate(self.hidden):
             # Biases start apart, or every unit's kink would pass through the mean state.
-            x = nn.relu(self._layer(str(index), x, width, weights, nn.initializers.normal(0.5)))
-        return self._layer("out", x, self.actions, nn.initializers.zeros, nn.initializers.zeros)
-
-    def _layer(self, name: str, x: Array, width: int, weights: Any, biases: Any) -> Array:
-        kernel = self.param(f"kernel_{name}", weights, (width, len(x)))
-        return kernel @ x + self.param(f"bias_{name}", biases, (width, 1))
+            bias = self.param(f"bias_{index}", nn.initializers.normal(0.5), (width, 1))
+            x = nn.relu(self.param(f"kernel_{index}", weights, (width, len(x))) @ x + bias)
+        kernel = self.param("kernel_out", nn.initializers.zeros, (self.actions, len(x)))
+        offset = self.param("bias_out", nn.initializers.zeros, (self.actions, 1))
+        return kernel @ x + offset_scale * offset
 
 
 class DQNState(ReplayState):
@@ -61,6 +61,9 @@ class RWTDQN(ReplayLearner):
     )
     correction_ridge: float = setting(
         10.0, doc="Eq. 8's lambda tilde, on the weights of the correction's last layer.", least=0
+    )
+    offset_speed: float = setting(
+        10.0, doc="How much faster the correction learns each action's constant.", above=0
     )
     step_input: bool = setting(True, doc="Give the networks the step too.", static=True)
     standardise: bool = setting(True, doc="Scale inputs by their running moments.", static=True)
@@ -120,7 +123,9 @@ class RWTDQN(ReplayLearner):
         return jnp.vstack([x, (2 * h + 1) / spec.horizon - 1]) if self.step_input else x
 
     def outputs(self, state: DQNState, part: str, params: Any, inputs: Array) -> Array:
-        return jnp.asarray(self._network(state.spec, part).apply(params, inputs))
+        # Adam's steps ignore scale, so a multiplied parameter moves its output that much faster.
+        scale = self.offset_speed if part == "correction" else 1.0
+        return jnp.asarray(self._network(state.spec, part).apply(params, inputs, scale))
 
     def loss(self, params: Any, state: DQNState, batch: Batch) -> Array:
         loss = super().loss(params, state, batch)
