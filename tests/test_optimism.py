@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from jaxrl_transfer import ops
+from jaxrl_transfer.learners.rwt_base import epsilon_greedy
+from jaxrl_transfer.ops.planning import greedy, tie_order
 
 H, S, A = 4, 5, 3
 value_bounds = jax.jit(ops.value_bounds, static_argnums=3)
@@ -98,6 +100,19 @@ def test_unscaled_bounds_hold_the_truth():
         inside = (got.q_lower <= q).all() and (q <= got.q_upper).all()
         held.append(inside and (true_gap <= got.start_gap).all())
     assert np.mean(held) >= 0.9 and got.start_gap.max() < H / 2
+
+
+def test_the_best_action_is_found_when_its_value_is_rounded_two_ways():
+    """XLA may compute q once for its maximum and again, differently fused, to compare with it."""
+
+    class RoundedUp(np.ndarray):
+        def max(self, *axis):
+            return np.nextafter(np.asarray(self).max(*axis), np.float32(np.inf))
+
+    q, key = np.random.default_rng(0).normal(size=(5, 30)).astype(np.float32), jax.random.key(0)
+    _, action, chosen = greedy(q.view(RoundedUp), tie_order(key, 30, 5))
+    assert (action == q.argmax(0)).all() and (chosen == (q == q.max(0))).all()
+    assert [epsilon_greedy(key, column.view(RoundedUp)) for column in q.T] == list(q.argmax(0))
 
 
 def test_ties_favour_no_action():

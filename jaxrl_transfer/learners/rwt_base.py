@@ -195,4 +195,6 @@ class RWTLearner(Learner):
 def epsilon_greedy(key: Array, q: Array, epsilon: Array | float = 0.0) -> Array:
     """A uniform action with chance `epsilon`, else a uniform one among the best of `q` [A]."""
     draws = sampling.uniforms(key, (len(q) + 1,))(0)
-    return jnp.where((draws[0] < epsilon) | (q == q.max()), draws[1:], -1).argmax()
+    # XLA may compute q twice and round it differently. If none reaches the best, the nearest wins.
+    best = q.max()
+    return jnp.where((draws[0] < epsilon) | (q >= best), draws[1:], q - best).argmax()

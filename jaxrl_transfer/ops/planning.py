@@ -97,6 +97,10 @@ def tie_order(key: Array | None, states: int, actions: int) -> Array:
 
 def greedy(q: Array, order: Array) -> tuple[Array, Array, Array]:
     """The best value [S] and action [S] of `q` [A, S], and a mask [A, S] of that action."""
-    best = q.max(0)
-    rank = jnp.where(q == best, order, 0).max(0)
-    return best, rank & (2 ** len(q).bit_length() - 1), order == rank
+    best, action_bits = q.max(0), 2 ** len(q).bit_length() - 1
+    # XLA may compute q twice and round it differently, so that no entry equals `best`. Those below
+    # it therefore rank by their shortfall, whose bits as an integer keep its order.
+    shortfall = jnp.asarray(best - q, jnp.float32).view(jnp.int32)
+    rank = jnp.where(q >= best, order, ~shortfall & ~action_bits | order & action_bits)
+    action = rank.max(0) & action_bits
+    return best, action, order & action_bits == action
