@@ -81,7 +81,7 @@ def grown_capacity(capacity: int, needed: int) -> int:
     so it doubles while small and then grows by about a quarter."""
     if needed <= capacity:
         return capacity
-    if needed <= 2**15:
+    if needed <= 2**14:
         return 1 << (needed - 1).bit_length()
     step = 1 << needed.bit_length() - 3
     return (needed * 9 // 8 // step + 1) * step

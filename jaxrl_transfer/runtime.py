@@ -1,5 +1,6 @@
 """Process-wide JAX settings that suit long loops over small arrays. Never set on import."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -20,6 +21,19 @@ def tune_cpu() -> None:
         os.environ["XLA_FLAGS"] = f"{flags} {_WHOLE_LOOPS}".strip()
     # Asynchronous dispatch queues all programs on one thread.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+@functools.cache
+def compiler_options() -> dict[str, str | bool]:
+    """Leave only matrix products to YNNPACK, whose sums over short axes are many times slower."""
+    options: dict[str, str | bool] = {
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    }
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:  # the option is experimental, so a later XLA may drop it
+        return {}
+    return options
 
 
 def cache_compiled_programs() -> None:

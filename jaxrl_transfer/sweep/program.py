@@ -18,6 +18,7 @@ from jaxrl_transfer import storage
 from jaxrl_transfer.core import FIRST_CAPACITY
 from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.loop import Progress, Run, grown_capacity
+from jaxrl_transfer.runtime import compiler_options
 
 Arrays = dict[str, np.ndarray]
 
@@ -77,7 +78,7 @@ class Program:
         with self._locks[step]:
             if step not in self.compiled:
                 traced = self._start if step == "start" else self._advance
-                self.compiled[step] = traced.lower().compile()
+                self.compiled[step] = traced.lower().compile(compiler_options())
         return self.compiled[step]
 
     def arguments(self, runs: Sequence[Run]) -> list[np.ndarray]:
