@@ -35,6 +35,11 @@ STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlesize": "medium",
+    "axes.titley": 1.0,  # placing a title by itself measures every tick label again
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
+    "figure.dpi": 150,
+    "savefig.dpi": 150,
     "font.size": 9,
     "pdf.fonttype": 42,  # TrueType, which publishers ask for
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 import matplotlib
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from jaxrl_transfer import storage
 from jaxrl_transfer.report import statistics
@@ -64,11 +65,13 @@ def write_report(results: Results, folder: Path) -> Path:
 
 
 def _save(chart: Chart, folder: Path) -> dict[str, Any]:
+    # Laid out once here, or each `savefig` would first draw the figure a further time.
+    ConstrainedLayoutEngine().execute(chart.figure)
+    chart.figure.set_layout_engine(None)
     contents = {}
     for kind in ("png", "pdf"):
         buffer = io.BytesIO()
-        chart.figure.savefig(buffer, format=kind, dpi=150)
-        chart.figure.set_layout_engine("none")  # laying out is half the cost; once is enough
+        chart.figure.savefig(buffer, format=kind)
         contents[kind] = buffer.getvalue()
         storage.write_atomically(folder / f"{chart.name}.{kind}", contents[kind])
     return {
