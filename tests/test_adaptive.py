@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxrl_transfer import UserError, make_learner, make_task, run, testing
+from jaxrl_transfer import UserError, make_learner, make_source, make_task, run, testing
 from jaxrl_transfer.core import FixedTask, stack
 from jaxrl_transfer.sources import Uniform
 
@@ -87,3 +87,11 @@ def test_states_with_no_data_are_sought_but_not_for_ever():
         "gymnasium", id="CliffWalking-v1", horizon=50, target={"is_slippery": True}, sources=[{}]
     )
     assert mean_regret(cliff) < 7000
+
+
+def test_a_slip_that_matches_the_source_does_not_hide_a_change():
+    """At these seeds, the first try of a key pair slips to where the source says that it leads."""
+    task = make_task("trap-grid", source_rotation=1, source_traps=[[1, 2], [2, 1], [2, 3]])
+    trial = testing.Trial(make_learner("adaptive"), task, make_source("every-pair", samples=1000))
+    for seed in (60, 1097, 1238):
+        assert trial.play(500, trial.run.replace(seed=seed))[1]["regret"][0] < 250  # stuck: 600

@@ -15,6 +15,8 @@ BONUS = 0.4
 """The mean bonus of an unknown reward, as a share of the way up to the greatest one."""
 GATEWAYS = 1.5
 """At most, all pairs together are expected to hold this many ways into states with no data."""
+SECOND_CHANCE = 1 / 60
+"""How often a pair gets more than the usual optimism."""
 SURE = 0.95
 """A pair counts as changed above this probability."""
 
@@ -67,14 +69,19 @@ class Adaptive(TabularLearner):
     def _explore(self, key: Array, posterior: Mixture, episodes: Array, horizon: int) -> Array:
         """[H, S] the best policy for drawn dynamics and mean rewards, both made optimistic."""
         dynamics_key, bonus_key = split(key)
-        dynamics = posterior.bootstrap(dynamics_key)
-        # It grows without end, so that a few unlucky visits cannot rule a pair out for good.
-        optimism = self.optimism * jnp.log(2 + episodes)
+        dynamics, evidence = posterior.bootstrap(dynamics_key)
+        visits = posterior.model.visits[0]
+        # So that a few unlucky visits cannot rule a pair out, it grows without end, and has the
+        # heavy tail of a posterior's odds: k times as much with a chance that falls as k^-visits.
+        luck = -jnp.log(uniforms(bonus_key, visits.shape)(horizon) / SECOND_CHANCE)
+        optimism = self.optimism * jnp.log(2 + episodes) * jnp.exp(luck.clip(0) / visits.clip(1))
         jump, bonus = posterior.ignorance(optimism, posterior.prior.reward_weight)
+        # Averaged over hypotheses, a slip that happens to match a source would cap this for good.
+        jump = jnp.where(visits > 0, optimism / (optimism + evidence), jump)
         # A change for the better shows only if the pair is tried. That is worth more the longer
         # the run, so the bonus of an untried pair grows until it is, and cheap checks come first.
         doubt = jnp.minimum(1, posterior.novel * episodes / self.patience)
-        bonus = jnp.where(posterior.model.visits[0] > 0, bonus, jnp.maximum(bonus, doubt))
+        bonus = jnp.where(visits > 0, bonus, jnp.maximum(bonus, doubt))
         _, states, actions = posterior.model.edges.pairs
         order, uniform = tie_order(None, states, actions), uniforms(bonus_key, (actions, states))
         # A state with no data looks ideal, but may be terminal or out of reach. Were every pair

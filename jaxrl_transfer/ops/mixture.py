@@ -100,12 +100,15 @@ class Mixture(PyTree):
         dynamics = posterior.sample_dynamics(key, counts, self.prior.concentration)
         return Model(dynamics, mean + deviation * normal(uniform(1)))
 
-    def bootstrap(self, key: Array) -> Dynamics:
-        """As `sample`'s dynamics, but a pair with data goes only where that data went."""
+    def bootstrap(self, key: Array) -> tuple[Dynamics, Array]:
+        """As `sample`'s dynamics, but a pair with data goes only where that data went.
+
+        Also gives [T, S, A] the visits behind them, under the hypotheses drawn.
+        """
         key, hypothesis_key = split(key)
         uniform = uniforms(hypothesis_key, self.model.edges.pairs)
-        chosen = _choose(uniform(0), self.probability.sum(2))
-        return posterior.sample_dynamics(key, self._counts(chosen), 0.0)
+        counts = self._counts(_choose(uniform(0), self.probability.sum(2)))
+        return posterior.sample_dynamics(key, counts, 0.0), counts.visits
 
     def ignorance(self, transition_weight: Array, reward_weight: Array) -> tuple[Array, Array]:
         """[T, S, A] say, from 0 to 1, that so many made-up visits would have in each estimate."""
