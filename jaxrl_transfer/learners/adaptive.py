@@ -17,6 +17,8 @@ GATEWAYS = 1.5
 """At most, all pairs together are expected to hold this many ways into states with no data."""
 SECOND_CHANCE = 1 / 60
 """How often a pair gets more than the usual optimism."""
+SUSPECT = 0.25
+"""Above this probability of change, a pair's optimism follows the hypothesis drawn."""
 SURE = 0.95
 """A pair counts as changed above this probability."""
 
@@ -77,7 +79,8 @@ class Adaptive(TabularLearner):
         optimism = self.optimism * jnp.log(2 + episodes) * jnp.exp(luck.clip(0) / visits.clip(1))
         jump, bonus = posterior.ignorance(optimism, posterior.prior.reward_weight)
         # Averaged over hypotheses, a slip that happens to match a source would cap this for good.
-        jump = jnp.where(visits > 0, optimism / (optimism + evidence), jump)
+        disputed = (visits > 0) & (posterior.novel > SUSPECT)
+        jump = jnp.where(disputed, optimism / (optimism + evidence), jump)
         # A change for the better shows only if the pair is tried. That is worth more the longer
         # the run, so the bonus of an untried pair grows until it is, and cheap checks come first.
         doubt = jnp.minimum(1, posterior.novel * episodes / self.patience)
