@@ -307,6 +307,14 @@ class TestTasks:
                 np.exp(-0.5), abs=0.12
             )
 
+    def test_windy_planes_rewards_in_a_large_batch(self):
+        """JAX 0.10.2 compiles these sums wrongly once there are many."""
+        plane = jax.tree.map(lambda x: np.asarray(x)[0], self.build("windy-plane")[1])
+        points = np.random.default_rng(0).uniform(-1, 1, (960, 2)).astype(np.float32)
+        got = jax.jit(jax.vmap(lambda surface, x: surface(x), (None, 0)))(plane.shift, points)
+        angles = np.einsum("awd,nd->naw", plane.shift.frequency, points) + plane.shift.phase
+        np.testing.assert_allclose(got, 2 * (2 / 32) ** 0.5 * np.cos(angles).sum(-1), atol=1e-4)
+
     def test_windy_planes_ratio_turns_source_steps_into_target_steps(self):
         target, sources = self.build("windy-plane")
         target, source = jax.tree.map(jnp.asarray, (target, jax.tree.map(lambda x: x[0], sources)))
