@@ -22,8 +22,6 @@ AXES = {
 
 
 def print_scaling(figure_path):
-    from matplotlib.figure import Figure
-
     points = {axis: [] for axis in AXES}
 
     def rows(cache):
@@ -37,6 +35,12 @@ def print_scaling(figure_path):
 
     with tempfile.TemporaryDirectory() as cache:  # compiles are not what is measured here
         print_table(["Grown", "To", "Seconds", "Program MB"], rows(cache))
+    draw(points, figure_path)
+
+
+def draw(points, figure_path):
+    from matplotlib.figure import Figure
+
     figure = Figure((10, 4.4), layout="constrained")
     panels = figure.subplots(2, len(AXES), sharex="col", sharey="row")
     for column, (axis, measured) in zip(panels.T, points.items(), strict=True):
@@ -46,6 +50,8 @@ def print_scaling(figure_path):
             linear = [cost[0] * size / sizes[0] for size in sizes]
             axes.loglog(sizes, linear, ":", color="0.4", label="linear growth")
         column[1].set_xlabel(axis)
+        column[1].set_xticks(sizes, [f"{size:,}" for size in sizes])
+        column[1].set_xticks([], minor=True)
     panels[0, 0].set_ylabel("seconds on one core")
     panels[1, 0].set_ylabel("program memory, MB")
     panels[0, 0].legend(frameon=False, fontsize="small")
