@@ -60,7 +60,7 @@ class Program:
         self.layout, self.width, self.capacity = layout, width, capacity
         self._locks = {"start": threading.Lock(), "advance": threading.Lock()}
         self.compiled: dict[str, Any] = {}
-        sharding = device and jax.sharding.SingleDeviceSharding(device)
+        sharding = device and jax.sharding.make_single_device_sharding(device)
 
         def like(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
