@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxrl_transfer import ops
-    from jaxrl_transfer.agent import Agent
-    from jaxrl_transfer.catalog import make_learner, make_source, make_task
-    from jaxrl_transfer.core import Env, Learner, Spec, Task, Transitions, stack
+    from jaxrl_transfer.agent.agent import Agent
+    from jaxrl_transfer.core.catalog import make_learner, make_source, make_task
+    from jaxrl_transfer.core.data import Spec, Transitions, stack
+    from jaxrl_transfer.core.errors import UserError
+    from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
+    from jaxrl_transfer.core.pytree import PyTree, setting
+    from jaxrl_transfer.core.runtime import tune_cpu
     from jaxrl_transfer.envs.tabular import TabularMDP
-    from jaxrl_transfer.errors import UserError
-    from jaxrl_transfer.loop import run
-    from jaxrl_transfer.pytree import PyTree, setting
-    from jaxrl_transfer.runtime import tune_cpu
+    from jaxrl_transfer.loop.run import run
     from jaxrl_transfer.sweep.api import run_sweep
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Env",
     "Learner",
     "PyTree",
+    "Source",
     "Spec",
     "TabularMDP",
     "Task",
@@ -40,14 +42,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "agent": ["Agent"],
-    "catalog": ["make_learner", "make_source", "make_task"],
-    "core": ["Env", "Learner", "Spec", "Task", "Transitions", "stack"],
+    "agent.agent": ["Agent"],
+    "core.catalog": ["make_learner", "make_source", "make_task"],
+    "core.data": ["Spec", "Transitions", "stack"],
+    "core.protocols": ["Env", "Learner", "Source", "Task"],
     "envs.tabular": ["TabularMDP"],
-    "errors": ["UserError"],
-    "loop": ["run"],
-    "pytree": ["PyTree", "setting"],
-    "runtime": ["tune_cpu"],
+    "core.errors": ["UserError"],
+    "loop.run": ["run"],
+    "core.pytree": ["PyTree", "setting"],
+    "core.runtime": ["tune_cpu"],
     "sweep.api": ["run_sweep"],
 }
 

@@ -13,18 +13,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_transfer import storage
-from jaxrl_transfer.core import FixedTask, Learner, Source, Task, Transitions, stack
+from jaxrl_transfer.core import storage
+from jaxrl_transfer.core.data import Transitions, stack
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import FixedTask, Learner, Source, Task
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.loop import Progress, Run, Stream, learner_keys, rollout
-from jaxrl_transfer.sources import Uniform
+from jaxrl_transfer.loop.rollout import Stream, learner_keys, rollout
+from jaxrl_transfer.loop.run import Progress, Run
+from jaxrl_transfer.loop.sources import Uniform
 
 SHORT = 6
 """Episodes in a comparison: one flipped near-tie changes all that follows, so keep it short."""
 CAPACITY = 4096
 
 
-def tiny_task() -> Task:
+def tiny_task() -> Any:
     """Three states in a row. Left pays a little now; right pays more at the end, then ends."""
 
     def corridor(slip: float) -> TabularMDP:
@@ -50,6 +53,7 @@ class Trial:
     Args:
         episodes: How long the learner may take to come within `tolerance` of the optimum.
         full_precision: Whether matrix products must avoid a GPU's TF32. A network's need not.
+        seeds, unit_episodes: The runs, and their length, over which units are compared.
     """
 
     def __init__(
@@ -60,10 +64,13 @@ class Trial:
         episodes: int = 400,
         tolerance: float = 0.05,
         full_precision: bool = True,
+        seeds: int = 64,
+        unit_episodes: int = 40,
     ) -> None:
         task = (task or tiny_task()).load()
         self.run = Run(learner, task, (source or Uniform(50)).load(task), 0)
         self.episodes, self.tolerance, self.full_precision = episodes, tolerance, full_precision
+        self.seeds, self.unit_episodes = seeds, unit_episodes
         self.traces = 0
         self.start = jax.jit(Run.start, static_argnums=1)
         self._advance = jax.jit(self._counted_advance, static_argnums=4)
@@ -191,6 +198,48 @@ def lowers_for_a_gpu(trial: Trial) -> None:
     assert not trial.full_precision or all("[HIGHEST, HIGHEST]" in line for line in products)
 
 
+def keeps_to_allowed_actions(trial: Trial) -> None:
+    """With the prize forbidden, and going back from the middle, it finds the best that is left."""
+    base = tiny_task()
+    allowed = jnp.array([[1, 1], [0, 1], [1, 0]], bool)
+    task = FixedTask(
+        base.target.replace(allowed=allowed), base.sources.replace(allowed=allowed[None])
+    )
+    masked = Trial(trial.run.learner, task, episodes=trial.episodes)
+    if not trial.run.learner.heeds_allowed:
+        with np.testing.assert_raises_regex(UserError, "forbids some actions"):
+            masked.play(1)
+        return
+    _, scores = masked.play(trial.episodes)  # a forbidden action fails the run
+    assert not scores["failed"][0] and scores["gap"][0] <= 0.05, scores
+
+
+def units_do_not_matter(trial: Trial) -> None:
+    """For a learner that says so: other units leave its regret within 15%, if no episode ends."""
+    if not trial.run.learner.is_unit_free:
+        return
+    base = tiny_task()
+
+    def in_units(scale: float, offset: float) -> Task:
+        def convert(mdp: Any) -> TabularMDP:
+            endless = jnp.zeros_like(mdp.terminated)
+            reward = scale * mdp.reward + offset
+            return mdp.replace(reward=reward, terminated=endless, reward_bounds=None)
+
+        return FixedTask(convert(base.target), convert(base.sources))
+
+    endless = Trial(trial.run.learner, in_units(1, 0), Uniform(5))
+
+    def regret(scale: float, offset: float) -> Any:
+        run = endless.run.replace(task=in_units(scale, offset))
+        runs = [endless.play(trial.unit_episodes, run.replace(seed=x)) for x in range(trial.seeds)]
+        return np.mean([scores["regret"] for _, scores in runs]) / scale
+
+    usual = regret(1, 0)
+    for units in ((1, -1000), (1e4, 1e5), (1e-3, 0)):
+        np.testing.assert_allclose(regret(*units), usual, 0.15, err_msg=f"{units=}")
+
+
 def solves_the_task(trial: Trial) -> None:
     _, scores = trial.play(trial.episodes)
     assert scores["episode"][0] == trial.episodes and not scores["failed"][0]
@@ -207,6 +256,8 @@ CHECKS = (
     changed_leaf_does_not_retrace,
     seeds_differ,
     lowers_for_a_gpu,
+    keeps_to_allowed_actions,
+    units_do_not_matter,
     solves_the_task,
 )
 

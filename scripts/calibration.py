@@ -9,11 +9,12 @@ import pandas as pd
 import typer
 from jax import Array
 
-from jaxrl_transfer import storage
+from jaxrl_transfer.core import storage
+from jaxrl_transfer.core.runtime import cache_compiled_programs
 from jaxrl_transfer.envs import shift
 from jaxrl_transfer.learners.adaptive import SURE
-from jaxrl_transfer.loop import Run, Stream
-from jaxrl_transfer.runtime import cache_compiled_programs
+from jaxrl_transfer.loop.rollout import Stream
+from jaxrl_transfer.loop.run import Run
 from jaxrl_transfer.sweep import document
 from jaxrl_transfer.sweep.api import prepared
 from jaxrl_transfer.sweep.scheduler import Scheduler

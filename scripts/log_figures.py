@@ -14,10 +14,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from jaxrl_transfer import make_source, make_task, offline, settings, tune_cpu
-from jaxrl_transfer.core import FixedTask, stack
+from jaxrl_transfer import make_source, make_task, offline, tune_cpu
+from jaxrl_transfer.core import settings
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core.protocols import FixedTask
 from jaxrl_transfer.envs.shift import shifted_set
-from jaxrl_transfer.loop import Stream, stream_key
+from jaxrl_transfer.loop.rollout import Stream, stream_key
 from jaxrl_transfer.sweep.config import Config, Expansion
 from jaxrl_transfer.sweep.document import PRESETS
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from jaxrl_transfer import UserError, make_learner, make_source, make_task, run, testing
-from jaxrl_transfer.core import FixedTask, stack
-from jaxrl_transfer.sources import Uniform
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core.protocols import FixedTask
+from jaxrl_transfer.loop.sources import Uniform
 
 
 def corridor(source_pays=1.0, target_pays=1.0, offset=0.0):

@@ -8,9 +8,9 @@ import pytest
 from gymnasium import spaces
 
 from jaxrl_transfer import Agent, Learner, Transitions, UserError, make_learner, make_task, run
-from jaxrl_transfer import agent as agent_module
+from jaxrl_transfer.agent import agent as agent_module
 from jaxrl_transfer.interop.gymnasium_agent import agent_for, play
-from jaxrl_transfer.loop import Stream, stream_key
+from jaxrl_transfer.loop.rollout import Stream, stream_key
 
 LAKE = {"id": "FrozenLake-v1", "horizon": 8}
 

@@ -4,7 +4,8 @@ import sys
 import pytest
 from small_sweep import TEXT
 
-from jaxrl_transfer import catalog, cli
+from jaxrl_transfer import cli
+from jaxrl_transfer.core import catalog
 from jaxrl_transfer.sweep import document, program
 
 

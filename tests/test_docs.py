@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxrl_transfer import settings
+from jaxrl_transfer.core import settings
 from jaxrl_transfer.sweep import document
 from jaxrl_transfer.sweep.config import Config, Expansion
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from jaxrl_transfer import TabularMDP, make_learner, make_source, make_task, run
-from jaxrl_transfer.core import FixedTask, stack
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core.protocols import FixedTask
 from jaxrl_transfer.envs import shift
 from jaxrl_transfer.ops.lanes import when
 

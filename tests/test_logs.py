@@ -13,9 +13,9 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from jaxrl_transfer import Spec, UserError, make_learner, make_source, run_sweep
-from jaxrl_transfer.interop.log_source import collect_logs, save_log
-from jaxrl_transfer.interop.logs import read_log, to_rows
-from jaxrl_transfer.loop import Run
+from jaxrl_transfer.logs.log import read_log, to_rows
+from jaxrl_transfer.logs.source import collect_logs, save_log
+from jaxrl_transfer.loop.run import Run
 from jaxrl_transfer.testing import tiny_task
 
 CLEAN = """episode,step,state,action,reward,next_state,terminated

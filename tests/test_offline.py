@@ -9,7 +9,8 @@ import pytest
 
 from jaxrl_transfer import UserError, make_source, make_task, offline
 from jaxrl_transfer.cli import main
-from jaxrl_transfer.core import FixedTask, stack
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core.protocols import FixedTask
 from jaxrl_transfer.offline import picture
 
 COLUMNS = ["state", "action", "reward", "next_state", "terminated"]
@@ -22,7 +23,7 @@ def log(*groups):
 
 @pytest.fixture(autouse=True)
 def no_cache_in_home(monkeypatch):
-    monkeypatch.setattr("jaxrl_transfer.runtime.cache_compiled_programs", lambda: None)
+    monkeypatch.setattr("jaxrl_transfer.core.runtime.cache_compiled_programs", lambda: None)
 
 
 def test_shift_finds_the_trap_grids_changed_pairs_and_no_others():

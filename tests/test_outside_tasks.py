@@ -12,7 +12,7 @@ from gymnasium.envs.toy_text import CliffWalkingEnv
 
 from jaxrl_transfer import UserError, make_task
 from jaxrl_transfer.interop import gymnax_task
-from jaxrl_transfer.loop import rollout
+from jaxrl_transfer.loop.rollout import rollout
 from jaxrl_transfer.sweep.store import describe
 
 SEPSIS = "Sepsis/ICU-Sepsis-v2"

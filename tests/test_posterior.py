@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 
 from jaxrl_transfer import Spec, Transitions, ops
-from jaxrl_transfer.ops import posterior
+from jaxrl_transfer.models import posterior
+from jaxrl_transfer.models.mixture import NEAR_VISITS, Mixture
 from jaxrl_transfer.ops.edges import DenseEdges, SparseEdges
-from jaxrl_transfer.ops.mixture import NEAR_VISITS, Mixture
 
 S, A = 5, 2
 VALUES = np.array([3.0, -1.0, 0.5, 2.0, 0.0])

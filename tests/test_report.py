@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from jaxrl_transfer.core.tables import csv_bytes
 from jaxrl_transfer.report import statistics
 from jaxrl_transfer.report.page import write_report
 from jaxrl_transfer.report.results import Results
-from jaxrl_transfer.tables import csv_bytes
 
 HOSTILE = "<b>$\\x$"
 KEYS = ["learner", "task.success", "learners.a.rate"]

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from jaxrl_transfer import Env, Spec, TabularMDP, make_learner, make_task, testing
-from jaxrl_transfer.core import FixedTask, stack
-from jaxrl_transfer.sources import Uniform
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core.protocols import FixedTask
+from jaxrl_transfer.loop.sources import Uniform
 
 
 class Line(Env):

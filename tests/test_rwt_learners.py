@@ -8,9 +8,9 @@ import rwt_oracle as oracle
 from rwt_oracle import ACTIONS, HORIZON, SETTINGS, SPEC, STATES
 
 from jaxrl_transfer import Spec, Transitions, UserError, make_learner, make_task
-from jaxrl_transfer.core import stack
-from jaxrl_transfer.learners.rwt_memory import Memory
-from jaxrl_transfer.learners.rwt_ratios import LearnedRatio
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.models.memory import Memory
+from jaxrl_transfer.models.ratios import LearnedRatio
 
 KEY = jax.random.key(0)
 SOURCES, EPISODES = oracle.random_rows(1, (2, 24)), oracle.random_rows(2, (6, HORIZON))

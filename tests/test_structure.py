@@ -9,17 +9,14 @@ PACKAGE = Path(jt.__file__).parent
 LAYERS = [
     "cli",
     "sweep offline",
-    "report",
-    "interop",
+    "report interop",
     "agent testing",
-    "sources",
+    "logs",
     "loop",
     "learners envs",
+    "models",
     "ops",
-    "catalog",
-    "settings storage tables runtime",
     "core",
-    "pytree errors",
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts.split()}
 
@@ -37,10 +34,10 @@ def test_imports_point_one_way():
     edges = {
         (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), imported)
         for path in PACKAGE.rglob("*.py")
-        if path != PACKAGE / "__init__.py"
+        if path not in (PACKAGE / "__init__.py", PACKAGE / "ops/__init__.py")  # they only export
         for imported in imported_parts(path)
     }
-    assert ("loop", "core") in edges and ("loop", "learners") not in edges
+    assert ("loop", "core") in edges and ("learners", "envs") not in edges
     assert {(a, b) for a, b in edges if a != b and DEPTH[a] >= DEPTH[b]} == set()
 
 

@@ -23,7 +23,8 @@ COMMAND = """
 import sys
 from jaxrl_transfer import cli
 from jaxrl_transfer.report import page
-from jaxrl_transfer.sweep import scheduler, workers
+from jaxrl_transfer.sweep import scheduler
+from jaxrl_transfer.sweep import workers
 scheduler.SAVE_SECONDS, workers.LocalWorkers.call_seconds = 0, 0.01
 page.write_report = lambda *arguments: None
 cli.main(sys.argv[1:])

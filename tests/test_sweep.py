@@ -9,7 +9,8 @@ import pytest
 from small_sweep import CONFIG
 
 import jaxrl_transfer as jt
-from jaxrl_transfer import UserError, run_sweep, storage
+from jaxrl_transfer import UserError, run_sweep
+from jaxrl_transfer.core import storage
 from jaxrl_transfer.report import page
 from jaxrl_transfer.report.folder import STORE
 from jaxrl_transfer.report.results import Results

@@ -5,7 +5,7 @@ import pytest
 
 from jaxrl_transfer import TabularMDP, UserError, make_source, make_task
 from jaxrl_transfer.envs import shift
-from jaxrl_transfer.loop import rollout
+from jaxrl_transfer.loop.rollout import rollout
 
 KEY = jax.random.key(0)
 

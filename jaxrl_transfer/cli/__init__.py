@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from jaxrl_transfer.cli import listing, logs, sweeps
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core.errors import UserError
 
 app = typer.Typer(
     add_completion=False,

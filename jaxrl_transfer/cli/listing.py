@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxrl_transfer.errors import unknown
+from jaxrl_transfer.core.errors import unknown
 
 
 def list_names(
@@ -17,7 +17,7 @@ def list_names(
     ] = None,
 ) -> None:
     """Show presets, tasks, sources and learners, with their settings and defaults."""
-    from jaxrl_transfer import catalog
+    from jaxrl_transfer.core import catalog
     from jaxrl_transfer.sweep.document import PRESETS
 
     kinds = {"Tasks": catalog.TASKS, "Sources": catalog.SOURCES, "Learners": catalog.LEARNERS}
@@ -39,7 +39,7 @@ def list_names(
 
 
 def _describe(name: str, names: Mapping[str, str]) -> list[str]:
-    from jaxrl_transfer import catalog, settings
+    from jaxrl_transfer.core import catalog, settings
 
     cls = catalog.find("name", name, names)
     lines = [_entry(f"\n  {name}", (cls.__doc__ or "").strip().partition("\n")[0])]

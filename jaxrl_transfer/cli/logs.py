@@ -9,7 +9,7 @@ import typer
 if TYPE_CHECKING:
     import pandas as pd
 
-    from jaxrl_transfer.interop.logs import Log
+    from jaxrl_transfer.logs.log import Log
 
 MOST_PRINTED_PAIRS = 20
 FORMS = "CSV, Parquet, npz, or minari:ID."
@@ -29,8 +29,8 @@ def shift(
 ) -> None:
     """Compare two logs: which states and actions changed, and which need more data."""
     from jaxrl_transfer import offline
+    from jaxrl_transfer.core.tables import csv_bytes
     from jaxrl_transfer.offline import output, picture
-    from jaxrl_transfer.tables import csv_bytes
 
     output.check_free(out, ["shift.csv", "shift.png"])
     table = offline.shift(*_read([source, target]), exact_names=exact_names)
@@ -65,8 +65,8 @@ def fit(
 ) -> None:
     """Find a policy for the target, its value, and where more data would help most."""
     from jaxrl_transfer import offline
+    from jaxrl_transfer.core.tables import csv_bytes
     from jaxrl_transfer.offline import output
-    from jaxrl_transfer.tables import csv_bytes
 
     names = ["policy.csv", "values.csv", "more-data.csv", "fit.json"]
     output.check_free(out, names)
@@ -96,8 +96,8 @@ def fit(
 
 
 def _read(paths: list[Path]) -> list["Log"]:
-    from jaxrl_transfer.interop.logs import read_log
-    from jaxrl_transfer.runtime import cache_compiled_programs
+    from jaxrl_transfer.core.runtime import cache_compiled_programs
+    from jaxrl_transfer.logs.log import read_log
 
     cache_compiled_programs()
     logs = [read_log(path) for path in paths]

@@ -33,7 +33,7 @@ def sweep(
     """Run learners over seeds and a grid. Run it again to resume."""
     out = out or Path("results") / Path(config).stem
     try:
-        from jaxrl_transfer.runtime import cache_compiled_programs
+        from jaxrl_transfer.core.runtime import cache_compiled_programs
         from jaxrl_transfer.sweep.api import prepared
         from jaxrl_transfer.sweep.document import parse_assignment
 

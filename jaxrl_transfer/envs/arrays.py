@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl_transfer.core import FixedTask, Task, stack
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import FixedTask, Task
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.pytree import setting
 
 MOST_BYTES = 4 * 2**30
 """The most that one file may unpack to. Loading takes a few times this."""

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Task, stack
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core.protocols import Task
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.pytree import setting
 
 
 class Chain(Task):

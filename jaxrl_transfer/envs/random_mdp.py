@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Task
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Task
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.ops.sampling import split, uniforms
-from jaxrl_transfer.pytree import setting
 
 
 class RandomMDP(Task):

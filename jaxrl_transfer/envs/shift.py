@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.ops.planning import tie_order
 
 ROUNDING = 1e-6
 """Distances up to this are float32 rounding, not a shift."""
@@ -42,10 +43,11 @@ def separation(target: TabularMDP, source: TabularMDP) -> Array:
 def reachability(mdp: TabularMDP) -> Array:
     """Sigma: over states, the least of the best chance that a policy is there at one step."""
     dynamics, states = mdp.dynamics, len(mdp.start)
+    order = tie_order(None, states, mdp.spec.num_actions, allowed=mdp.allowed)
 
     def chance(goal: Array, arrival: Array) -> Array:
         def backup(back: Array, values: Array) -> Array:
-            return dynamics.expect(arrival - 1 - back, values).max(0)
+            return order.best(dynamics.expect(arrival - 1 - back, values))
 
         at_goal = jax.nn.one_hot(goal, states, dtype=mdp.start.dtype)
         return (mdp.start * jax.lax.fori_loop(0, arrival, backup, at_goal)).sum()

@@ -9,11 +9,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer import ops
-from jaxrl_transfer.core import Env, Spec
+from jaxrl_transfer.core.data import Spec, checked_mask
+from jaxrl_transfer.core.protocols import Env
+from jaxrl_transfer.core.pytree import static
 from jaxrl_transfer.ops.edges import Dynamics, ListEdges, at_stage
 from jaxrl_transfer.ops.planning import Plan
 from jaxrl_transfer.ops.sampling import normal, uniforms
-from jaxrl_transfer.pytree import static
 
 
 class TabularMDP(Env):
@@ -24,6 +25,7 @@ class TabularMDP(Env):
     Attributes:
         start: [S] distribution of the first state.
         reward_noise: Deviation of Gaussian noise on every reward, or None.
+        allowed: [S, A] whether each action may be taken in each state; None if all may.
     """
 
     horizon: int = static()
@@ -35,6 +37,7 @@ class TabularMDP(Env):
     reward_noise: Array | None = None
     reward_bounds: Array | None = None
     features: Array | None = None
+    allowed: Array | None = None
 
     @classmethod
     def create(
@@ -45,6 +48,7 @@ class TabularMDP(Env):
         reward: ArrayLike,
         start: ArrayLike,
         terminated: ArrayLike = False,
+        allowed: ArrayLike | None = None,
         **optional: Any,
     ) -> Self:
         """From edge arrays that broadcast to [S, A, K] or [H, S, A, K]."""
@@ -56,6 +60,8 @@ class TabularMDP(Env):
         )
         staged = [array.reshape(-1, *array.shape[-3:]) for array in edges]
         given = {name: jnp.asarray(x, float) for name, x in optional.items() if x is not None}
+        if allowed is not None:
+            given["allowed"] = checked_mask(allowed, *staged[0].shape[1:3])
         return cls(horizon, *staged, start=jnp.asarray(start, float), **given)  # type: ignore[misc]
 
     @classmethod
@@ -87,6 +93,7 @@ class TabularMDP(Env):
             by_stage=stages > 1,
             features=self.features,
             reward_bounds=self.reward_bounds,
+            allowed=self.allowed,
         )
 
     def reset(self, key: Array) -> tuple[Array, Array]:
@@ -120,7 +127,8 @@ class TabularMDP(Env):
 
     def plan(self) -> Plan:
         """Q*, V* and an optimal policy."""
-        return ops.backward_induction(self.dynamics, self.mean_reward, self.horizon)
+        model = self.dynamics, self.mean_reward, self.horizon
+        return ops.backward_induction(*model, allowed=self.allowed)
 
     def optimal_value(self) -> Array:
         return (self.start * self.plan().values[0]).sum()
@@ -128,6 +136,7 @@ class TabularMDP(Env):
     def value(self, policy: Array) -> Array:
         """The exact expected return of a deterministic `policy` [H, S]."""
         chosen = policy[:, :, None] == jnp.arange(self.spec.num_actions)
+        chosen &= True if self.allowed is None else self.allowed
         states = jnp.arange(len(self.start))
         dynamics, rewards = self.dynamics, self.mean_reward
 

@@ -4,10 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_transfer.core import Task, stack
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Task
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.pytree import setting
 
 Cells = tuple[tuple[int, int], ...]
 

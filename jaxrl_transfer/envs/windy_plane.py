@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Env, Spec, Task
+from jaxrl_transfer.core.data import Spec
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Env, Task
+from jaxrl_transfer.core.pytree import PyTree, setting, static
 from jaxrl_transfer.envs.trap_grid import MOVES
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.pytree import PyTree, setting, static
 
 WAVES = 32
 Wind = tuple[float, float]

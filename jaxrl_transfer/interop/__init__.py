@@ -1,1 +1,1 @@
-"""Users' logs, and tasks from other packages. Optional packages are imported only in here."""
+"""Tasks and environments from other packages, which are optional."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_transfer.agent import Agent
-from jaxrl_transfer.core import Learner
-from jaxrl_transfer.errors import UserError, missing_extra
+from jaxrl_transfer.agent.agent import Agent
+from jaxrl_transfer.core.errors import UserError, missing_extra
+from jaxrl_transfer.core.protocols import Learner
 
 try:
     from gymnasium import spaces

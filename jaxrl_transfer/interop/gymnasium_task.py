@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_transfer.core import FixedTask, Task, stack
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core.errors import UserError, missing_extra
+from jaxrl_transfer.core.protocols import FixedTask, Task
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.envs.arrays import ROW_TOLERANCE
-from jaxrl_transfer.errors import UserError, missing_extra
 from jaxrl_transfer.interop import icu_sepsis
 from jaxrl_transfer.interop.edge_table import EdgeTable
-from jaxrl_transfer.pytree import setting
 
 TRIAL_STEPS = 300
 """Real steps taken to confirm that an environment follows its table."""

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_transfer import settings
-from jaxrl_transfer.core import Env, FixedTask, Spec, Task, stack
-from jaxrl_transfer.errors import UserError, missing_extra, unknown
-from jaxrl_transfer.pytree import setting, static
+from jaxrl_transfer.core import settings
+from jaxrl_transfer.core.data import Spec, stack
+from jaxrl_transfer.core.errors import UserError, missing_extra, unknown
+from jaxrl_transfer.core.protocols import Env, FixedTask, Task
+from jaxrl_transfer.core.pytree import setting, static
 
 
 class GymnaxEnv(Env):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_transfer import settings
-from jaxrl_transfer.errors import UserError, missing_extra, unknown
+from jaxrl_transfer.core import settings
+from jaxrl_transfer.core.errors import UserError, missing_extra, unknown
 from jaxrl_transfer.interop.edge_table import EdgeTable
 
 ID_PREFIX = "Sepsis/"

@@ -3,13 +3,14 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Policy, Spec, Transitions
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.protocols import Policy
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
-from jaxrl_transfer.ops.mixture import Mixture, source_agreement
+from jaxrl_transfer.models.mixture import Mixture, source_agreement
+from jaxrl_transfer.models.posterior import Prior, create_model
 from jaxrl_transfer.ops.planning import greedy, scan_stages, tie_order
-from jaxrl_transfer.ops.posterior import Prior, create_model
 from jaxrl_transfer.ops.sampling import split, uniforms
-from jaxrl_transfer.pytree import setting
 
 BONUS = 0.4
 """The mean bonus of an unknown reward, as a share of the way up to the greatest one."""

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer import ops
-from jaxrl_transfer.core import Spec, Transitions
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState
-from jaxrl_transfer.pytree import setting
+from jaxrl_transfer.ops.optimism import Bounds
 
 
 class BoundedState(TabularState):
@@ -38,6 +39,8 @@ class BpiUcbvi(TabularLearner):
     delta: float = setting(0.1, doc="Failure probability.", above=0, below=1)
     bonus_scale: float = setting(2e-3, doc="Multiplies the bonus. The theorem needs 1.", above=0)
 
+    heeds_allowed = True
+
     def init(self, key: Array, spec: Spec, sources: Transitions) -> BoundedState:
         return BoundedState.create(key, spec, ops.EmpiricalModel.create(spec))
 
@@ -50,7 +53,11 @@ class BpiUcbvi(TabularLearner):
         self, key: Array, state: BoundedState, dynamics: ops.Dynamics, counts: Array
     ) -> tuple[Array, Array]:
         """The optimistic policy for these estimates, and its gap bound from each first state."""
-        bounds = ops.value_bounds(
+        bounds = self.bounds(key, state, dynamics, counts)
+        return bounds.policy, bounds.start_gap
+
+    def bounds(self, key: Array, state: Any, dynamics: ops.Dynamics, counts: Array) -> Bounds:
+        return ops.value_bounds(
             dynamics,
             state.model.reward[0],
             counts,
@@ -59,8 +66,11 @@ class BpiUcbvi(TabularLearner):
             self.bonus_scale,
             state.reward_bounds,
             key,
+            state.spec.allowed,
         )
-        return bounds.policy, bounds.start_gap
+
+    def action_values(self, key: Array, state: Any, exploring: bool) -> Array:
+        return self.bounds(key, state, state.model.estimate(), state.model.visits[0]).q_upper
 
     def adopt(self, state: Any, policy: Array, start_gap: Array) -> Any:
         """Take a new plan, unless already stopped, and apply the stopping rule."""

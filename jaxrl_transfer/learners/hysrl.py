@@ -5,11 +5,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer import ops
-from jaxrl_transfer.core import Spec, Transitions
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.bpi_ucbvi import BoundedState, BpiUcbvi
 from jaxrl_transfer.learners.reward_free import RewardFree
+from jaxrl_transfer.models.counts import Counts
 from jaxrl_transfer.ops.lanes import when
-from jaxrl_transfer.pytree import setting
 
 
 class HySRLState(BoundedState):
@@ -62,12 +63,9 @@ class HySRL(BpiUcbvi):
 
     def update(self, key: Array, state: HySRLState, episode: Transitions) -> HySRLState:
         state = state.observe(episode)
-        identifier = RewardFree(
-            self.separation, self.reachability, self.delta, self.identification_scale
-        )
         policy, identified = when(
             state.identifying,
-            lambda: identifier.explore(key, state),
+            lambda: self._identifier.explore(key, state),
             (state.policy, jnp.bool_(False)),
         )
         matches, flagged, explored = when(
@@ -105,6 +103,7 @@ class HySRL(BpiUcbvi):
             thin |= self._frozen_bonus_misleads(key, state, jnp.where(thin, 1e30, counts))
         else:
             thin = counts < self.least_source_count
+        thin &= True if state.spec.allowed is None else state.spec.allowed
         return matches, tested.any(0) & ~matches.any(0), thin
 
     def _frozen_bonus_misleads(self, key: Array, state: HySRLState, final_counts: Array) -> Array:
@@ -113,18 +112,26 @@ class HySRL(BpiUcbvi):
         A source pair's bonus never shrinks, so for ever it acts as a reward for going there.
         """
         target, rewards = state.model.estimate(), state.model.reward[0]
-        settled, _ = self.plan(key, state, target, final_counts)
-        best = ops.backward_induction(target, rewards, state.spec.horizon).values
+        settled = self.bounds(key, state, target, final_counts).policy
+        horizon, allowed = state.spec.horizon, state.spec.allowed
+        best = ops.backward_induction(target, rewards, horizon, allowed=allowed).values
         shortfall = best - ops.evaluate_policy(target, rewards, settled)
         return (state.start * shortfall[0]).sum() > self.epsilon
 
     def hybrid_model(self, state: HySRLState) -> tuple[ops.Dynamics, Array]:
         """Algorithm 3's estimates and counts: the target's where explored, else the sources'."""
-        model = state.model
         used = jnp.concatenate([state.explored[None], state.matches & ~state.explored])
-        moves = (jax.vmap(model.edges.spread)(used) * model.moves).sum(0)
-        dynamics = model.dynamics(moves, (used * model.endings).sum(0))
-        return dynamics, (used * model.visits).sum(0)
+        counts = Counts.pooled(state.model, used)
+        return counts.estimate(), counts.visits
+
+    def action_values(self, key: Array, state: HySRLState, exploring: bool) -> Array:
+        seeking = self._identifier.action_values(key, state, exploring=True)
+        planning = self.bounds(key, state, *self.hybrid_model(state)).q_upper
+        return jnp.where(state.identifying, seeking, planning)
+
+    @property
+    def _identifier(self) -> RewardFree:
+        return RewardFree(self.separation, self.reachability, self.delta, self.identification_scale)
 
     def add_sources(self, state: HySRLState, sources: Transitions) -> HySRLState:
         return state.replace(model=state.model.add_sources(sources))

@@ -4,11 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer import ops
-from jaxrl_transfer.core import Policy, Spec, Transitions
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.protocols import Policy
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
-from jaxrl_transfer.ops.mixture import recommended_plan
-from jaxrl_transfer.ops.posterior import Counts, Model
-from jaxrl_transfer.pytree import setting
+from jaxrl_transfer.models.counts import Counts
+from jaxrl_transfer.models.mixture import recommended_plan
+from jaxrl_transfer.models.posterior import Model
 
 
 class PoolingLearner(TabularLearner):
@@ -46,17 +48,10 @@ class PoolingLearner(TabularLearner):
         return state.replace(policy=self.explore(key, state, self._counts(state)))
 
 
-def estimate(counts: Counts) -> ops.Dynamics:
-    """The maximum-likelihood dynamics. Unvisited pairs terminate."""
-    share = 1 / jnp.where(counts.visits > 0, counts.visits, 1)
-    ended = jnp.where(counts.visits > 0, counts.endings * share, 1)
-    return ops.Dynamics(counts.edges, counts.moves * counts.edges.spread(share), ended)
-
-
 def greedy_policy(counts: Counts, horizon: int) -> Array:
     """[H, S] the best policy on the maximum-likelihood model, among the actions with data."""
     tried = counts.visits > 0
     # With negative rewards, ending would be a prize: a pair with no data pays a horizon of them.
     usual = counts.reward.sum() / jnp.maximum(tried.sum(), 1)
     rewards = jnp.where(tried, counts.reward, horizon * jnp.minimum(usual, 0))
-    return recommended_plan(Model(estimate(counts), rewards), tried, horizon).policy
+    return recommended_plan(Model(counts.estimate(), rewards), tried, horizon).policy

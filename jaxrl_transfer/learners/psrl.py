@@ -3,12 +3,12 @@
 from jax import Array
 
 from jaxrl_transfer import ops
-from jaxrl_transfer.core import Spec, Transitions
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.pooling import PoolingLearner
 from jaxrl_transfer.learners.tabular import TabularState
-from jaxrl_transfer.ops import posterior
+from jaxrl_transfer.models import posterior
 from jaxrl_transfer.ops.sampling import normal, split, uniforms
-from jaxrl_transfer.pytree import setting
 
 
 class PSRL(PoolingLearner):

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Learner, Spec, Transitions
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.learners.rwt_memory import Memory
-from jaxrl_transfer.learners.rwt_ratios import ESTIMATORS, MOST_COORDINATES, LearnedRatio
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Learner
+from jaxrl_transfer.core.pytree import PyTree, setting
+from jaxrl_transfer.models.memory import Memory
+from jaxrl_transfer.models.ratios import ESTIMATORS, MOST_COORDINATES, LearnedRatio
 from jaxrl_transfer.ops import sampling
 from jaxrl_transfer.ops.density_ratio import effective_sample_size, shrunk_ratio
 from jaxrl_transfer.ops.lanes import when
-from jaxrl_transfer.pytree import PyTree, setting
 
 DIAGNOSTIC_SAMPLES = 4096
 

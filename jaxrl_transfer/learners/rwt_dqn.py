@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer.core import Spec, Transitions
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.learners.rwt_memory import coordinates, moments, spread
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.rwt_replay import Batch, ReplayLearner, ReplayState
-from jaxrl_transfer.ops.empirical import merge_moments
-from jaxrl_transfer.pytree import setting
+from jaxrl_transfer.models.memory import coordinates, moments, spread
+from jaxrl_transfer.ops.moments import merge_moments
 
 
 class Network(nn.Module):

@@ -7,18 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_transfer.core import Policy, Spec, Transitions
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Policy
+from jaxrl_transfer.core.pytree import PyTree, setting
 from jaxrl_transfer.learners.rwt_base import RWTLearner, RWTState, Sides, epsilon_greedy
-from jaxrl_transfer.learners.rwt_forms import DualForm, FeatureForm, Form, TableForm
-from jaxrl_transfer.learners.rwt_memory import Memory
-from jaxrl_transfer.learners.rwt_prior import Prior, choose_sample, refit_priors
+from jaxrl_transfer.models.kernel_forms import DualForm, FeatureForm, Form, TableForm
+from jaxrl_transfer.models.kernel_prior import Prior, choose_sample, refit_priors
+from jaxrl_transfer.models.memory import Memory
 from jaxrl_transfer.ops.alignment import aligned_labels, lemma_radii
 from jaxrl_transfer.ops.edges import at_stage
 from jaxrl_transfer.ops.kernels import Kernel
 from jaxrl_transfer.ops.lanes import when
 from jaxrl_transfer.ops.sampling import split
-from jaxrl_transfer.pytree import PyTree, setting
 
 MOST_EXACT_ENTRIES = 2**26
 """Stages x actions x points^2 in an exact form: 4,096 points for four actions and shared stages."""

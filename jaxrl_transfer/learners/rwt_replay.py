@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrl_transfer.core import Policy, Transitions
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core.data import Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Policy
+from jaxrl_transfer.core.pytree import PyTree, setting
 from jaxrl_transfer.learners.rwt_base import RWTLearner, RWTState, epsilon_greedy
 from jaxrl_transfer.ops import sampling
 from jaxrl_transfer.ops.alignment import aligned_labels
-from jaxrl_transfer.pytree import PyTree, setting
 
 MOST_DRAWS = 2**20
 

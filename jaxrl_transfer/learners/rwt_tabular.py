@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Spec, Transitions
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.rwt_replay import ReplayLearner, ReplayState
 from jaxrl_transfer.ops.alignment import aligned_labels
-from jaxrl_transfer.pytree import setting
 
 
 class RWTTabular(ReplayLearner):

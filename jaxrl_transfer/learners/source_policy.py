@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer import ops
-from jaxrl_transfer.core import Spec, Transitions
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.learners.pooling import greedy_policy
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState
-from jaxrl_transfer.ops.posterior import Counts
+from jaxrl_transfer.models.counts import Counts
 
 
 class SourcePolicy(TabularLearner):

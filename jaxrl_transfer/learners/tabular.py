@@ -5,10 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Learner, Policy, Spec, Transitions
-from jaxrl_transfer.ops.empirical import EmpiricalModel
-from jaxrl_transfer.ops.planning import greedy, tie_order
-from jaxrl_transfer.pytree import PyTree
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.protocols import Learner, Policy, Preferences
+from jaxrl_transfer.core.pytree import PyTree
+from jaxrl_transfer.models.counts import EmpiricalModel
+from jaxrl_transfer.ops.planning import masked_argmax
 
 
 class TabularState(PyTree):
@@ -26,7 +27,7 @@ class TabularState(PyTree):
     def create(cls, key: Array, spec: Spec, model: EmpiricalModel, **more: Any) -> Any:
         """A state with no target data, whose policy is that of a plan in which all actions tie."""
         _, states, actions = spec.table_shape
-        _, action, _ = greedy(jnp.zeros((actions, states)), tie_order(key, states, actions))
+        action = masked_argmax(jnp.zeros((states, actions)), spec.allowed, key)
         policy = jnp.broadcast_to(action, (spec.horizon, states))
         return cls(spec, model, jnp.zeros(states, jnp.int32), policy, **more)
 
@@ -62,6 +63,14 @@ class TabularLearner(Learner):
 
     def recommend(self, state: Any) -> Policy:
         return table_policy(state.policy)
+
+    def action_values(self, key: Array, state: Any, exploring: bool) -> Array | None:
+        """[H, S, A] the table that `act`, if exploring, or else `recommend` is greedy in."""
+        return None
+
+    def preferences(self, key: Array, state: Any, exploring: bool) -> Preferences | None:
+        values = self.action_values(key, state, exploring)
+        return None if values is None else table_policy(values)
 
     def slots_used(self, state: Any) -> Array | None:
         return state.model.slots_used

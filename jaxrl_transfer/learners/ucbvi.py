@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.learners.pooling import PoolingLearner, estimate
+from jaxrl_transfer.core.pytree import setting
+from jaxrl_transfer.learners.pooling import PoolingLearner
 from jaxrl_transfer.learners.tabular import TabularState
+from jaxrl_transfer.models.counts import Counts
 from jaxrl_transfer.ops.planning import greedy, next_moments, scan_stages, tie_order
-from jaxrl_transfer.ops.posterior import Counts
-from jaxrl_transfer.pytree import setting
 
 
 class UCBVI(PoolingLearner):
@@ -17,12 +17,12 @@ class UCBVI(PoolingLearner):
     optimism: float = setting(0.1, doc="Over n, the share of the way to the best return.", least=0)
 
     def explore(self, key: Array, state: TabularState, counts: Counts) -> Array:
-        horizon, dynamics = state.spec.horizon, estimate(counts)
+        horizon, dynamics = state.spec.horizon, counts.estimate()
         _, states, actions = state.spec.table_shape
         greatest = _greatest_reward(state, counts)
         visits = jnp.where(counts.visits > 0, counts.visits, 1)
         pull = jnp.where(counts.visits > 0, self.optimism / visits, 1)
-        order, action_bits = tie_order(key, states, actions), 2 ** actions.bit_length() - 1
+        order = tie_order(key, states, actions, allowed=state.spec.allowed)
 
         def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Array]:
             reward, reward_variance, ended, error_scale, pull = tables
@@ -31,8 +31,7 @@ class UCBVI(PoolingLearner):
             cap = (horizon - h) * greatest
             shortfall = (1 - pull) * (cap - reward - mean) - error
             # Capped values tie. A new order at each step tries many of them in one episode.
-            shuffled = (order & ~action_bits) * (2 * h * 0x9E3779 + 1).astype(jnp.int32)
-            return greedy(cap - shortfall.clip(0), shuffled & 0x7FFFFFFF | order & action_bits)[:2]
+            return greedy(cap - shortfall.clip(0), order.shuffled(h))[:2]
 
         tables = (
             counts.reward,

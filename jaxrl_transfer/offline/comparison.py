@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxrl_transfer.logs.named import NamedLogs
 from jaxrl_transfer.offline import evidence
-from jaxrl_transfer.offline.counts import NamedLogs
 
 CHANGED_ABOVE, SAME_BELOW = 0.95, 0.05
 

@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxrl_transfer import ops, settings
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.interop.log_table import tidy_name
-from jaxrl_transfer.offline.counts import NamedLogs, as_written
+from jaxrl_transfer import ops
+from jaxrl_transfer.core import settings
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.logs.named import NamedLogs, as_written
+from jaxrl_transfer.logs.table import tidy_name
 from jaxrl_transfer.ops.planning import Plan
 
 LEVEL = 0.95

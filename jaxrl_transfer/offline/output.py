@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from jaxrl_transfer import storage
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core import storage
+from jaxrl_transfer.core.errors import UserError
 
 RECORD = ".jaxrl-transfer-files"
 """The hashes of the files that were written here. Only those may be replaced."""

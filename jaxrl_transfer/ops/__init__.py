@@ -1,5 +1,8 @@
 """Functions of arrays that mirror the papers' equations, for use under your own jit and vmap."""
 
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
 from jaxrl_transfer.ops.alignment import aligned_labels, lemma_radii, residuals
 from jaxrl_transfer.ops.density_ratio import (
     classifier,
@@ -10,9 +13,7 @@ from jaxrl_transfer.ops.density_ratio import (
     ulsif,
 )
 from jaxrl_transfer.ops.edges import Dynamics
-from jaxrl_transfer.ops.empirical import EmpiricalModel
 from jaxrl_transfer.ops.kernels import Kernel, gram, gram_diagonal
-from jaxrl_transfer.ops.mixture import Mixture
 from jaxrl_transfer.ops.optimism import (
     abandons_source,
     confidence_rates,
@@ -22,8 +23,12 @@ from jaxrl_transfer.ops.optimism import (
     uncertainty,
     value_bounds,
 )
-from jaxrl_transfer.ops.planning import backward_induction, evaluate_policy
+from jaxrl_transfer.ops.planning import backward_induction, evaluate_policy, masked_argmax
 from jaxrl_transfer.ops.ridge import DualRidge, FeatureRidge, TableRidge, nystrom_map
+
+if TYPE_CHECKING:
+    from jaxrl_transfer.models.counts import EmpiricalModel
+    from jaxrl_transfer.models.mixture import Mixture
 
 __all__ = [
     "DualRidge",
@@ -45,6 +50,7 @@ __all__ = [
     "identification_error",
     "kliep",
     "lemma_radii",
+    "masked_argmax",
     "matching_weights",
     "nystrom_map",
     "residuals",
@@ -55,3 +61,12 @@ __all__ = [
     "uncertainty",
     "value_bounds",
 ]
+
+_MODELS = {"EmpiricalModel": "counts", "Mixture": "mixture"}
+
+
+def __getattr__(name: str) -> Any:
+    """The two public models are built on these functions, so they are imported on first use."""
+    if name not in _MODELS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"jaxrl_transfer.models.{_MODELS[name]}:{name}")

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.pytree import PyTree, static
+from jaxrl_transfer.core.pytree import PyTree, static
 
 VECTOR_WIDTH = 16
 """float32 numbers in the widest CPU register."""

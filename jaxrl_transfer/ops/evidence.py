@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.ops.ridge import DualRidge, least_noise, matmul
-from jaxrl_transfer.pytree import PyTree
 
 
 class Sample(PyTree):

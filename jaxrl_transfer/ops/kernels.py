@@ -7,8 +7,8 @@ import chex
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.pytree import PyTree, setting
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.pytree import PyTree, setting
 
 Kind = Literal[
     "squared-exponential",

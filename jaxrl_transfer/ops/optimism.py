@@ -41,10 +41,11 @@ def uncertainty(
     delta: ArrayLike = 0.1,
     scale: ArrayLike = 1.0,
     key: Array | None = None,
+    allowed: Array | None = None,
 ) -> Uncertainty:
     """The reward-free uncertainty W of eq. (1), with its count term multiplied by `scale`."""
     dynamics = Dynamics.of(transitions)
-    order = tie_order(key, *counts.shape[-2:])
+    order = tie_order(key, *counts.shape[-2:], allowed=allowed)
     rate1, _ = confidence_rates(counts, horizon, delta)
     count_term = jnp.where(counts > 0, scale * 4 * horizon * rate1, 1)
 
@@ -53,7 +54,7 @@ def uncertainty(
         best, action, _ = greedy(w, order)
         return best, (w.T, action)
 
-    last = jnp.zeros(order.shape[1])
+    last = jnp.zeros(order.rank.shape[1])
     start_w, (w, policy) = scan_stages(backup, last, dynamics, horizon, count_term)
     return Uncertainty(w, policy, start_w)
 
@@ -73,6 +74,7 @@ def value_bounds(
     scale: ArrayLike = 1.0,
     reward_bounds: tuple[ArrayLike, ArrayLike] = (0.0, 1.0),
     key: Array | None = None,
+    allowed: Array | None = None,
 ) -> Bounds:
     """Q_up (eq. 3), Q_low (eq. 17) and the gap bound G (eq. 4), in one backward sweep.
 
@@ -80,7 +82,7 @@ def value_bounds(
     stretch the caps and the 1 / n terms by their range, widened to hold the 0 paid after an ending.
     """
     dynamics = Dynamics.of(transitions)
-    order = tie_order(key, *counts.shape[-2:])
+    order = tie_order(key, *counts.shape[-2:], allowed=allowed)
     floor = horizon * jnp.minimum(reward_bounds[0], 0)
     cap = horizon * jnp.maximum(reward_bounds[1], 0)
     rate1, rate2 = confidence_rates(counts, horizon, delta)
@@ -102,10 +104,10 @@ def value_bounds(
         gap = jnp.minimum(cap - floor, 6 * root + 35 * linear + carried)
 
         v_upper, action, chosen = greedy(q_upper, order)
-        values = v_upper, q_lower.max(0), jnp.where(chosen, gap, 0).sum(0)
+        values = v_upper, order.best(q_lower), jnp.where(chosen, gap, 0).sum(0)
         return values, (q_upper.T, q_lower.T, gap.T, action)
 
-    last = (jnp.zeros(order.shape[1]),) * 3
+    last = (jnp.zeros(order.rank.shape[1]),) * 3
     tables = rewards, dynamics.ended, linear, jnp.sqrt(rate2) * scale
     first, (q_upper, q_lower, gap, policy) = scan_stages(backup, last, dynamics, horizon, *tables)
     return Bounds(q_upper, q_lower, gap, policy, first[2])

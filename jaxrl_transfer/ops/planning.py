@@ -2,7 +2,7 @@
 
 `transitions` is an array [S, A, S] or [H, S, A, S], or a `Dynamics`. A table over pairs is [S, A]
 or [H, S, A]. With a `key`, ties are broken by a random order of each state's actions, which favours
-none; without one, the lowest action wins.
+none; without one, the lowest action wins. `allowed` [S, A] limits the choice in each state.
 """
 
 from collections.abc import Callable
@@ -30,17 +30,18 @@ def backward_induction(
     horizon: int,
     discount: ArrayLike = 1.0,
     key: Array | None = None,
+    allowed: Array | None = None,
 ) -> Plan:
     """Optimal values and a greedy policy."""
     dynamics = Dynamics.of(transitions)
-    order = tie_order(key, *dynamics.edges.pairs[1:])
+    order = tie_order(key, *dynamics.edges.pairs[1:], allowed=allowed)
 
     def backup(values: Array, h: Array, reward: Array) -> tuple[Array, Plan]:
         q = reward + discount * dynamics.expect(h, values)
         values, action, _ = greedy(q, order)
         return values, Plan(q.T, values, action)
 
-    return scan_stages(backup, jnp.zeros(order.shape[1]), dynamics, horizon, rewards)[1]
+    return scan_stages(backup, jnp.zeros(order.rank.shape[1]), dynamics, horizon, rewards)[1]
 
 
 def evaluate_policy(transitions: Array | Dynamics, rewards: Array, policy: Array) -> Array:
@@ -85,22 +86,70 @@ def next_moments(dynamics: Dynamics, h: Array, values: Array, ended: Array) -> t
     return mean + centre, jnp.maximum(variance, 0)
 
 
-def tie_order(key: Array | None, states: int, actions: int) -> Array:
-    """[A, S] distinct ranks of each state's actions. A rank's low bits name its action."""
+def masked_argmax(values: Array, allowed: Array | None = None, key: Array | None = None) -> Array:
+    """[...] the best action of `values` [..., A], among those that are `allowed` [..., A]."""
+    actions = values.shape[-1]
+    rows = jnp.reshape(values, (-1, actions))
+    if allowed is not None:
+        chex.assert_axis_dimension(allowed, -1, actions)
+        allowed = jnp.broadcast_to(allowed, values.shape).reshape(rows.shape)
+    return greedy(rows.T, tie_order(key, *rows.shape, allowed=allowed))[1].reshape(
+        values.shape[:-1]
+    )
+
+
+def uniform_action(key: Array, allowed: Array) -> Array:
+    """[...] any of the actions that are `allowed` [..., A], with equal chance."""
+    return masked_argmax(jnp.zeros(allowed.shape), allowed, key)
+
+
+class Order(NamedTuple):
+    """How each state chooses among equal values, and what it may not choose at all."""
+
+    rank: Array  # [A, S] distinct and not negative. The low bits of each name its action.
+    allowed: Array | None  # [A, S]
+
+    def best(self, q: Array) -> Array:
+        """[S] the greatest allowed entry of `q` [A, S]."""
+        return (q if self.allowed is None else jnp.where(self.allowed, q, -jnp.inf)).max(0)
+
+    def shuffled(self, h: Array) -> "Order":
+        """Another order for each step."""
+        low = _action_bits(self.rank)
+        mixed = (self.rank & ~low) * (2 * h * 0x9E3779 + 1).astype(jnp.int32)
+        return self._replace(rank=mixed & 0x7FFFFFFF | self.rank & low)
+
+
+def tie_order(
+    key: Array | None, states: int, actions: int, *, allowed: Array | None = None
+) -> Order:
+    """A random order, or with no key the lowest action first. `allowed` is [S, A]."""
     action = jnp.arange(actions, dtype=jnp.int32)[:, None]
     if key is None:
         rank = jnp.broadcast_to(actions - action, (actions, states))
     else:
         rank = bits(key, (actions, states)).astype(jnp.int32)
-    return (rank << actions.bit_length() | action) & 0x7FFFFFFF
+    if allowed is not None:
+        chex.assert_shape(allowed, (states, actions))
+        allowed = jnp.asarray(allowed, bool).T
+    return Order((rank << actions.bit_length() | action) & 0x7FFFFFFF, allowed)
 
 
-def greedy(q: Array, order: Array) -> tuple[Array, Array, Array]:
-    """The best value [S] and action [S] of `q` [A, S], and a mask [A, S] of that action."""
-    best, action_bits = q.max(0), 2 ** len(q).bit_length() - 1
+def greedy(q: Array, order: Order) -> tuple[Array, Array, Array]:
+    """The best allowed value [S] and action [S] of `q` [A, S], and a mask [A, S] of that action.
+
+    Every choice of an action in the package ends here.
+    """
+    best, low = order.best(q), _action_bits(q)
     # XLA may compute q twice and round it differently, so that no entry equals `best`. Those below
     # it therefore rank by their shortfall, whose bits as an integer keep its order.
-    shortfall = jnp.asarray(best - q, jnp.float32).view(jnp.int32)
-    rank = jnp.where(q >= best, order, ~shortfall & ~action_bits | order & action_bits)
-    action = rank.max(0) & action_bits
-    return best, action, order & action_bits == action
+    shortfall = jnp.asarray(jnp.abs(best - q), jnp.float32).view(jnp.int32)
+    rank = jnp.where(q >= best, order.rank, ~shortfall & ~low | order.rank & low)
+    if order.allowed is not None:
+        rank = jnp.where(order.allowed, rank, jnp.iinfo(jnp.int32).min)
+    action = rank.max(0) & low
+    return best, action, order.rank & low == action
+
+
+def _action_bits(by_action: Array) -> int:
+    return 2 ** len(by_action).bit_length() - 1

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.ops.lanes import unbatched_on_cpu
-from jaxrl_transfer.pytree import PyTree
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -5,7 +5,7 @@ import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core.errors import UserError
 
 STORE = "jaxrl-transfer-store"
 """Made before anything else, so its presence marks the folder as ours."""

@@ -11,7 +11,7 @@ import jinja2
 import matplotlib
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from jaxrl_transfer import storage
+from jaxrl_transfer.core import storage
 from jaxrl_transfer.report import statistics
 from jaxrl_transfer.report.display import readable
 from jaxrl_transfer.report.figures import LABELS, STYLE, Chart, Charts

@@ -10,10 +10,10 @@ from typing import Any
 
 import pandas as pd
 
-from jaxrl_transfer import storage
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core import storage
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.tables import csv_bytes
 from jaxrl_transfer.report import statistics
-from jaxrl_transfer.tables import csv_bytes
 
 SCORES = ("return", "value", "regret", "gap")
 _TABLES = ("curves", "pairs")
@@ -65,8 +65,7 @@ class Results:
             contents = [(folder / f"{name}.parquet").read_bytes() for name in _TABLES]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder} holds no finished sweep ({error}). {advice}") from None
-        if version != storage.FORMAT_VERSION:
-            raise UserError(f"{folder} has format {version}, which needs a newer jaxrl-transfer.")
+        storage.check_format(folder, version)
         for name, content in zip(_TABLES, contents, strict=True):
             if hashlib.sha256(content).hexdigest() != checksums[name]:
                 raise UserError(f"{folder / name}.parquet does not match run.json. {advice}")

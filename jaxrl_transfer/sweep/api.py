@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrl_transfer import settings
+from jaxrl_transfer.core import settings
+from jaxrl_transfer.core.runtime import tune_cpu
 from jaxrl_transfer.report import folder
-from jaxrl_transfer.runtime import tune_cpu
 from jaxrl_transfer.sweep import document
 from jaxrl_transfer.sweep.config import Config, Expansion
 from jaxrl_transfer.sweep.plan import Plan, make_plan

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxrl_transfer import catalog, settings
-from jaxrl_transfer.core import Learner, Source, Task
-from jaxrl_transfer.errors import UserError, unknown
-from jaxrl_transfer.pytree import PyTree, setting
+from jaxrl_transfer.core import catalog, settings
+from jaxrl_transfer.core.errors import UserError, unknown
+from jaxrl_transfer.core.protocols import Learner, Source, Task
+from jaxrl_transfer.core.pytree import PyTree, setting
 from jaxrl_transfer.sweep.document import split_key, with_value
 
 MOST_CELLS = 20_000

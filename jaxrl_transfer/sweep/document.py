@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl_transfer.errors import UserError, unknown
+from jaxrl_transfer.core.errors import UserError, unknown
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 MOST_BYTES = 10 * 2**20

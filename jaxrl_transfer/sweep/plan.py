@@ -10,20 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_transfer.core import FIRST_CAPACITY
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.loop import Run, spaced_checkpoints
-from jaxrl_transfer.pytree import PyTree
-from jaxrl_transfer.settings import fields_of
+from jaxrl_transfer.core.data import FIRST_CAPACITY
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.pytree import PyTree
+from jaxrl_transfer.core.settings import fields_of
+from jaxrl_transfer.loop.run import Run, spaced_checkpoints
 from jaxrl_transfer.sweep import store
 from jaxrl_transfer.sweep.config import Cell, Config
-from jaxrl_transfer.sweep.program import (
-    Layout,
-    Program,
-    check_budget,
-    on_host,
-    program_for,
-)
+from jaxrl_transfer.sweep.program import Layout, Program, check_budget, on_host, program_for
 from jaxrl_transfer.sweep.workers import Machine
 
 MOST_AUTOMATIC_WIDTH = 16_384

@@ -14,11 +14,12 @@ import jax.extend
 import numpy as np
 from jax import Array
 
-from jaxrl_transfer import storage
-from jaxrl_transfer.core import FIRST_CAPACITY
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.loop import Progress, Run, grown_capacity
-from jaxrl_transfer.runtime import compiler_options
+from jaxrl_transfer.core import storage
+from jaxrl_transfer.core.data import FIRST_CAPACITY
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.runtime import compiler_options
+from jaxrl_transfer.loop.growth import grown_capacity
+from jaxrl_transfer.loop.run import Progress, Run
 
 Arrays = dict[str, np.ndarray]
 

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxrl_transfer import settings, storage
+from jaxrl_transfer.core import settings, storage
 from jaxrl_transfer.envs import shift
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.loop import Run, with_returns
+from jaxrl_transfer.loop.run import Run, with_returns
 from jaxrl_transfer.report.results import SCORES, Results
 from jaxrl_transfer.sweep.config import owner
 from jaxrl_transfer.sweep.plan import Plan, PlannedCell

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxrl_transfer.core import FIRST_CAPACITY
+from jaxrl_transfer.core.data import FIRST_CAPACITY
 from jaxrl_transfer.sweep.plan import Plan, PlannedCell
 from jaxrl_transfer.sweep.program import Job, Outcome
 from jaxrl_transfer.sweep.store import Arrays, Record

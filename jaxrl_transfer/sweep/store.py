@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_transfer import storage
-from jaxrl_transfer.pytree import PyTree
-from jaxrl_transfer.settings import fields_of
+from jaxrl_transfer.core import storage
+from jaxrl_transfer.core.pytree import PyTree
+from jaxrl_transfer.core.settings import fields_of
 
 Arrays = dict[str, np.ndarray]
 
@@ -155,6 +155,8 @@ def _read(path: Path) -> Record | None:
         arrays, header = storage.load(path)
     except storage.DamagedFileError:
         return None
+
+    del header["format"]
 
     def section(prefix: str) -> Arrays:
         return {name[len(prefix) :]: x for name, x in arrays.items() if name.startswith(prefix)}

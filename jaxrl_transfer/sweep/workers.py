@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import jax
 import threadpoolctl
 
-from jaxrl_transfer.errors import UserError, missing_extra
-from jaxrl_transfer.runtime import tune_cpu
+from jaxrl_transfer.core.errors import UserError, missing_extra
+from jaxrl_transfer.core.runtime import tune_cpu
 from jaxrl_transfer.sweep.program import Job, Outcome, work
 
 _LIBRARIES = ("jaxrl-transfer", "jax", "jaxlib", "flax", "optax", "numpy", "pandas")

@@ -48,7 +48,7 @@ def sweep(config, seconds, grow="episodes", fill=False, library_gamma=False, uni
 
 def _use_library_gamma():
     """Draw as `jax.random.dirichlet` does, leaving the rest of the learner as it is."""
-    from jaxrl_transfer.ops import posterior
+    from jaxrl_transfer.models import posterior
 
     def gamma(key, concentration):
         return jnp.exp(jax.random.loggamma(key, concentration))

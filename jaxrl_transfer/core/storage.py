@@ -12,13 +12,23 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class DamagedFileError(UserError):
     """A file that is not as it was written."""
+
+
+def check_format(path: Path, version: Any) -> int:
+    """The version as a number. Refuses a newer one, whose content must be left alone."""
+    if not str(version).isdecimal() or int(version) > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade jaxrl-transfer."
+        )
+    return int(version)
 
 
 def make_folder(path: Path) -> None:
@@ -48,25 +58,28 @@ def save(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]
 
 
 def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The arrays and the header that `save` wrote."""
+    """The arrays and the header that `save` wrote, to which it adds the file's "format"."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
+            if "header" in metadata:  # first, since a later format may be checked in another way
+                check_format(path, metadata.get("format"))
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as error:
         raise DamagedFileError(f"Cannot read {path}: {error}.") from None
     if metadata.get("sha256") != _checksum(arrays, metadata.get("header", "")):
         raise DamagedFileError(f"{path} is damaged, or was not written by jaxrl-transfer.")
-    if metadata.get("format") != str(FORMAT_VERSION):
-        raise DamagedFileError(
-            f"{path} has format {metadata.get('format')}; this release reads {FORMAT_VERSION}."
-        )
-    return arrays, json.loads(metadata["header"])
+    return arrays, json.loads(metadata["header"]) | {"format": int(metadata["format"])}
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
     """A tree's leaves, named by their paths."""
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def section(arrays: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The arrays whose names begin with `prefix`, named by the rest."""
+    return {name[len(prefix) :]: x for name, x in arrays.items() if name.startswith(prefix)}
 
 
 def restore(template: Any, arrays: Mapping[str, np.ndarray]) -> Any:

@@ -4,15 +4,17 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl_transfer import settings
-from jaxrl_transfer.errors import UserError, unknown
+from jaxrl_transfer.core import settings
+from jaxrl_transfer.core.errors import UserError, unknown
 
 LEARNERS = {
     "adaptive": "learners.adaptive:Adaptive",
+    "residual": "learners.residual:Residual",
     "psrl": "learners.psrl:PSRL",
     "ucbvi": "learners.ucbvi:UCBVI",
     "source-policy": "learners.source_policy:SourcePolicy",
     "hysrl": "learners.hysrl:HySRL",
+    "certify": "learners.certify:Certify",
     "bpi-ucbvi": "learners.bpi_ucbvi:BpiUcbvi",
     "reward-free": "learners.reward_free:RewardFree",
     "rwt-kernel": "learners.rwt_kernel:RWTKernel",
@@ -23,19 +25,22 @@ TASKS = {
     "trap-grid": "envs.trap_grid:TrapGrid",
     "hard-mdp": "envs.hard_mdp:HardMDP",
     "random-mdp": "envs.random_mdp:RandomMDP",
+    "inventory": "envs.inventory:Inventory",
     "chain": "envs.chain:Chain",
     "reward-grid": "envs.reward_grid:RewardGrid",
     "smooth-grid": "envs.smooth_grid:SmoothGrid",
     "windy-plane": "envs.windy_plane:WindyPlane",
+    "puddle-world": "envs.puddle_world:PuddleWorld",
     "arrays": "envs.arrays:Arrays",
     "gymnasium": "interop.gymnasium_task:GymnasiumTask",
     "gymnax": "interop.gymnax_task:GymnaxTask",
 }
 SOURCES = {
-    "uniform": "sources:Uniform",
-    "reward-free": "sources:RewardFreeSource",
-    "every-pair": "sources:EveryPair",
-    "logs": "interop.log_source:LogSource",
+    "uniform": "loop.sources:Uniform",
+    "reward-free": "loop.sources:RewardFreeSource",
+    "every-pair": "loop.sources:EveryPair",
+    "learner": "loop.learner_source:LearnerSource",
+    "logs": "logs.source:LogSource",
 }
 
 
@@ -47,6 +52,13 @@ def find(kind: str, name: object, names: Mapping[str, str | type]) -> Any:
     if not isinstance(entry, str | type):
         raise UserError(f"Give the class itself for {name!r}, not an instance of it.")
     return pkgutil.resolve_name(f"jaxrl_transfer.{entry}") if isinstance(entry, str) else entry
+
+
+def learner_name(learner: object) -> str | None:
+    """The name of a built-in learner; None for a class of the user's own."""
+    kind = type(learner)
+    entry = f"{kind.__module__.removeprefix('jaxrl_transfer.')}:{kind.__name__}"
+    return next((name for name, at in LEARNERS.items() if at == entry), None)
 
 
 def make_learner(name: str, /, **table: Any) -> Any:

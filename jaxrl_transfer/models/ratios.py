@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Spec
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.learners.rwt_memory import Memory, coordinates, moments, spread
+from jaxrl_transfer.core.data import Spec
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.pytree import PyTree, static
+from jaxrl_transfer.models.memory import Memory, coordinates, moments, spread
 from jaxrl_transfer.ops import density_ratio
 from jaxrl_transfer.ops.kernels import Kernel, gram
 from jaxrl_transfer.ops.ridge import FeatureRidge, matmul
-from jaxrl_transfer.pytree import PyTree, static
 
 ESTIMATORS = {
     "ulsif": density_ratio.ulsif,

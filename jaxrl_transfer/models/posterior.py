@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer.core import Spec, Transitions
-from jaxrl_transfer.ops.edges import DenseEdges, Dynamics, SparseEdges, at_stage
-from jaxrl_transfer.ops.empirical import EmpiricalModel
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.pytree import PyTree
+from jaxrl_transfer.models.counts import Counts, EmpiricalModel
+from jaxrl_transfer.ops.edges import Dynamics, at_stage
 from jaxrl_transfer.ops.sampling import gamma, split, uniforms
-from jaxrl_transfer.pytree import PyTree
 
 MOST_DENSE_STATES = 24
 """A draw for every edge costs far more than a backup, so lists win at fewer states than usual."""
@@ -29,34 +29,6 @@ REWARD_TOLERANCE = 0.005
 def create_model(spec: Spec, sources: Transitions) -> EmpiricalModel:
     """A model that holds `sources`, in the layout that is quickest to draw from."""
     return EmpiricalModel.create(spec, sources, dense=spec.table_shape[1] <= MOST_DENSE_STATES)
-
-
-class Counts(PyTree):
-    """A data set whose visits need not be whole. Fields are as in `EmpiricalModel`, without D."""
-
-    edges: DenseEdges | SparseEdges
-    moves: Array
-    endings: Array
-    visits: Array
-    reward: Array
-    reward_variance: Array
-
-    @classmethod
-    def of(cls, model: EmpiricalModel, data_set: int | Array = 0) -> Self:
-        """One of the model's data sets; by default, the target's."""
-        tables = model.moves, model.endings, model.visits, model.reward, model.reward_variance
-        return cls(model.edges, *(table[data_set].astype(float) for table in tables))
-
-    @classmethod
-    def pooled(cls, model: EmpiricalModel, weights: Array) -> Self:
-        """All data sets together, each counted by its `weights`: [D], or [D, T, S, A] by pair."""
-        weights = jnp.broadcast_to(weights.T, model.visits.shape[::-1]).T.astype(float)
-        visits = (weights * model.visits).sum(0)
-        share = weights * model.visits / jnp.where(visits > 0, visits, 1)
-        reward = (share * model.reward).sum(0)
-        variance = (share * (model.reward_variance + (model.reward - reward) ** 2)).sum(0)
-        moves = (jax.vmap(model.edges.spread)(weights) * model.moves).sum(0)
-        return cls(model.edges, moves, (weights * model.endings).sum(0), visits, reward, variance)
 
 
 class Prior(PyTree):

@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxrl_transfer.core import Env, Learner, Source, Task, Transitions
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.interop.logs import read_log, to_rows
-from jaxrl_transfer.loop import Run
-from jaxrl_transfer.pytree import setting
-from jaxrl_transfer.storage import write_atomically
-from jaxrl_transfer.tables import csv_bytes
+from jaxrl_transfer.core.data import Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
+from jaxrl_transfer.core.pytree import setting
+from jaxrl_transfer.core.storage import write_atomically
+from jaxrl_transfer.core.tables import csv_bytes
+from jaxrl_transfer.logs.log import read_log, to_rows
+from jaxrl_transfer.loop.run import Run
 
 MOST_SAVED_ROWS = 100_000_000
 

@@ -1,7 +1,6 @@
 """One learner on one task, from a seed to its scores. Everything here can be traced."""
 
-import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,81 +9,25 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer.core import Env, Learner, Policy, Source, Task, Transitions
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
+from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.loop.rollout import Stream, learner_keys, policy_value, rollout, stream_key
 from jaxrl_transfer.ops.lanes import any_lane
-from jaxrl_transfer.pytree import PyTree
-
-EVALUATION_EPISODES = 100
-"""Rollouts behind `value` on a task with no model."""
-
-
-class Stream(enum.IntEnum):
-    """Separate randomness, so that all learners at one seed meet the same task and data."""
-
-    TASK = 0
-    SOURCE = 1
-    ENVIRONMENT = 2
-    LEARNER = 3
-    EVALUATION = 4
-
-
-def stream_key(seed: ArrayLike, stream: Stream, episode: ArrayLike = 0) -> Array:
-    """Episodes count from 1, and 0 is for set-up. Neither checkpoints nor resuming move a key."""
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), int(stream)), episode)
-
-
-def learner_keys(seed: ArrayLike, episode: ArrayLike, horizon: int) -> Array:
-    """An episode's key for the update, then one for each step's action."""
-    return jax.random.split(stream_key(seed, Stream.LEARNER, episode), horizon + 1)
 
 
 def all_finite(tree: Any) -> Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-def policy_table(policy: Policy, states: int, horizon: int) -> Array:
-    """[H, S] the policy's action at each step and state."""
-    return jax.vmap(jax.vmap(policy, (0, None)), (None, 0))(jnp.arange(states), jnp.arange(horizon))
-
-
-def rollout(key: Array, env: Env, act: Callable[[Array, Array], Array]) -> Transitions:
-    """One episode [H] with actions `act(obs, h)`. Rows after a termination have weight 0."""
-    spec, horizon = env.spec, env.spec.horizon
-    keys = jax.random.split(key, horizon + 1)
-
-    def step(carry: tuple[Any, ...], inputs: tuple[Array, Array]) -> tuple[Any, Transitions]:
-        (state, obs, alive), (key, h) = carry, inputs
-        action = jnp.asarray(act(obs, h), jnp.int32)
-        if action.ndim:
-            raise UserError(f"An action must be one integer, not an array of shape {action.shape}.")
-        state, next_obs, reward, terminated = env.step(key, state, action, h)
-        # Indexing never raises under jit, so a state or action that does not exist fails the run.
-        exists = (action >= 0) & (action < spec.num_actions)
-        if spec.num_states:
-            exists &= (jnp.minimum(obs, next_obs) >= 0) & (
-                jnp.maximum(obs, next_obs) < spec.num_states
-            )
-        reward = jnp.where(alive, jnp.where(exists, reward, jnp.nan), 0).astype(float)
-        terminated = jnp.asarray(terminated, bool)
-        weight = alive.astype(jnp.int32)
-        row = Transitions(obs, action, reward, next_obs, terminated, h, weight, jnp.zeros(()))
-        return (state, next_obs, alive & ~terminated), row
-
-    first = *env.reset(keys[0]), jnp.bool_(True)
-    return jax.lax.scan(step, first, (keys[1:], jnp.arange(horizon, dtype=jnp.int32)))[1]
-
-
-def grown_capacity(capacity: int, needed: int) -> int:
-    """The slots to have when `needed` are wanted. Each size compiles, and empty slots cost time,
-    so it doubles while small and then grows by about a quarter."""
-    if needed <= capacity:
-        return capacity
-    if needed <= 2**14:
-        return 1 << (needed - 1).bit_length()
-    step = 1 << needed.bit_length() - 3
-    return (needed * 9 // 8 // step + 1) * step
+def check_mask_is_heeded(learner: Learner, spec: Spec) -> None:
+    if spec.allowed is not None and not learner.heeds_allowed:
+        raise UserError(
+            f"This task forbids some actions. {type(learner).__name__} must choose among "
+            "`spec.allowed`, as with `ops.masked_argmax`, and then set `heeds_allowed = True`."
+        )
 
 
 class Total(PyTree):
@@ -154,6 +97,7 @@ class Run(PyTree):
         spec = self.environments()[0].spec.replace(capacity=capacity)
         if not spec.num_states and not spec.obs_shape:
             raise UserError("The task's Spec must give num_states, or obs_shape for vectors.")
+        check_mask_is_heeded(self.learner, spec)
         sources = self.source_data()
         assert sources is not None
         state = self.learner.init(self.key(Stream.LEARNER), spec, sources)
@@ -258,14 +202,6 @@ class Run(PyTree):
         if taken := sorted(diagnostics.keys() & {*scores, "return", "seed", "learner"}):
             raise UserError(f"A diagnostic cannot be named {taken[0]!r}: a score has that name.")
         return scores | diagnostics
-
-
-def policy_value(key: Array, env: Env, policy: Policy) -> Array:
-    """The expected return: exact on a tabular task, else a Monte Carlo estimate."""
-    if isinstance(env, TabularMDP):
-        return env.value(policy_table(policy, len(env.start), env.horizon))
-    keys = jax.random.split(key, EVALUATION_EPISODES)
-    return jax.vmap(lambda key: rollout(key, env, policy).reward.sum())(keys).mean()
 
 
 def _known_ratio(target: Env, sources: Env | None, rows: Transitions) -> Array:

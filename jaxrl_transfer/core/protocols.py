@@ -1,85 +1,20 @@
-"""The types that everything shares: what a learner is told, what it sees, and what it does."""
+"""What an environment, a task, a source of data and a learner each must do."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.pytree import PyTree, static
-
-FIRST_CAPACITY = 1024
-"""The slots that growing storage starts with."""
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.pytree import PyTree
 
 Policy = Callable[[Array, Array], Array]
 """An action from an observation and the step, which counts from 0."""
 
-
-class Spec(PyTree):
-    """All that a learner knows of a task before it sees data.
-
-    Attributes:
-        num_states: Set on finite tasks, whose observations are integers from 0.
-        obs_shape: The shape of one observation; () on finite tasks.
-        by_stage: Whether rewards or dynamics depend on the step.
-        features: [S, d] coordinates of each state, for kernels and networks.
-        reward_bounds: [2] least and greatest possible reward, where the task declares them.
-        capacity: Slots for storage that grows with the data. See `Learner.slots_used`.
-    """
-
-    horizon: int = static()
-    num_actions: int = static()
-    num_states: int | None = static(default=None)
-    obs_shape: tuple[int, ...] = static(default=())
-    by_stage: bool = static(default=False)
-    features: Array | None = None
-    reward_bounds: Array | None = None
-    capacity: int = static(default=FIRST_CAPACITY)
-
-    @property
-    def table_shape(self) -> tuple[int, int, int]:
-        """(T, S, A) of a table over pairs, where T is the horizon if by stage, else 1."""
-        if self.num_states is None:
-            raise UserError("This needs a task with a finite set of states.")
-        return self.horizon if self.by_stage else 1, self.num_states, self.num_actions
-
-
-class Transitions(PyTree):
-    """Rows of experience: an episode [H], a log [N], or sources [M, N].
-
-    Attributes:
-        terminated: The task ended, so nothing follows. A log or time limit that cuts an episode
-            short is not termination.
-        step: The step within the episode, or None where the data does not say.
-        weight: Integer count of the visits that the row merges. 0 pads, whatever else it holds.
-        reward: The mean over those visits.
-        reward_variance: Their mean squared deviation from it.
-        ratio: True target over source probability of `next_obs`. Only given to a learner that
-            sets `uses_known_ratio`.
-    """
-
-    obs: Array
-    action: Array
-    reward: Array
-    next_obs: Array
-    terminated: Array
-    step: Array | None
-    weight: Array
-    reward_variance: Array
-    ratio: Array | None = None
-
-    @classmethod
-    def empty(cls, spec: Spec, shape: tuple[int, ...]) -> "Transitions":
-        """Rows that are all padding. The shape (0, 0) stands for no sources."""
-        whole, real = jnp.zeros(shape, jnp.int32), jnp.zeros(shape)
-        obs = whole if spec.num_states else jnp.zeros(shape + spec.obs_shape)
-        return cls(obs, whole, real, obs, jnp.zeros(shape, bool), whole, whole, real)
-
-    def flatten(self) -> "Transitions":
-        """Merge the first two axes: episodes [E, H] or sources [M, N] become one log."""
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), self)
+Preferences = Callable[[Array, Array], Array]
+"""A score [A] for each action, from an observation and the step. Higher is better."""
 
 
 class Env(PyTree):
@@ -145,6 +80,9 @@ class Source(PyTree):
 class Learner(PyTree):
     """Settings with pure methods. Its state holds arrays only, so a state is a checkpoint."""
 
+    heeds_allowed: ClassVar[bool] = False
+    """Whether it keeps to `spec.allowed`. If not, a task that forbids actions is refused."""
+
     def init(self, key: Array, spec: Spec, sources: Transitions) -> Any:
         """The state before any target data. Raises `UserError` for a spec that it cannot serve."""
         raise _missing(self, "init")
@@ -160,6 +98,14 @@ class Learner(PyTree):
     def recommend(self, state: Any) -> Policy:
         """The policy to deploy now."""
         raise _missing(self, "recommend")
+
+    def preferences(self, key: Array, state: Any, exploring: bool) -> Preferences | None:
+        """How `act`, if exploring, or else `recommend` would rank all the actions.
+
+        Used when one decision is narrowed and the first choice is barred. With None, any of the
+        actions that are left is as likely as another.
+        """
+        return None
 
     def add_sources(self, state: Any, sources: Transitions) -> Any:
         """Take in further source rows [M, n], in time for the next update.
@@ -190,6 +136,11 @@ class Learner(PyTree):
         return None
 
     @property
+    def is_unit_free(self) -> bool:
+        """Whether the rewards' scale and, if no episode ends early, their offset do not matter."""
+        return False
+
+    @property
     def uses_known_ratio(self) -> bool:
         """Whether source rows must carry the true density ratio."""
         return False
@@ -197,8 +148,3 @@ class Learner(PyTree):
 
 def _missing(owner: PyTree, method: str) -> NotImplementedError:
     return NotImplementedError(f"{type(owner).__name__} must define {method}.")
-
-
-def stack(trees: list[Any]) -> Any:
-    """One tree whose leaves have a new leading axis, such as M sources from a list of them."""
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Spec
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.learners.rwt_memory import Memory, coordinates, moments, spread
+from jaxrl_transfer.core.data import Spec
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.pytree import PyTree, static
+from jaxrl_transfer.models.memory import Memory, coordinates, moments, spread
 from jaxrl_transfer.ops.evidence import Sample, evidence_step
 from jaxrl_transfer.ops.kernels import WITHOUT_LENGTH, Kernel, gram, gram_diagonal
 from jaxrl_transfer.ops.ridge import DualRidge, matmul
-from jaxrl_transfer.pytree import PyTree, static
 
 LADDER = (0.125, 0.25, 0.5, 1.0, 2.0)
 """A term with no length becomes one at each of these, in units of the states' spread.

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxrl_transfer.core import Spec, Transitions
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.interop.log_table import tidy_name
-from jaxrl_transfer.interop.logs import Log, read_log, to_rows
-from jaxrl_transfer.ops.empirical import EmpiricalModel
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.logs.log import Log, read_log, to_rows
+from jaxrl_transfer.logs.table import tidy_name
+from jaxrl_transfer.models.counts import EmpiricalModel
 
 MOST_PAIRS = 10_000_000
 

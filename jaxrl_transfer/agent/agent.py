@@ -11,27 +11,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer import catalog, settings, storage
-from jaxrl_transfer.core import (
-    FIRST_CAPACITY,
-    Env,
-    FixedTask,
-    Learner,
-    Source,
-    Spec,
-    Task,
-    Transitions,
-)
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.loop import (
-    Run,
-    Stream,
-    all_finite,
-    grown_capacity,
-    learner_keys,
-    policy_table,
-    stream_key,
-)
+from jaxrl_transfer.agent import migrations
+from jaxrl_transfer.core import catalog, settings, storage
+from jaxrl_transfer.core.data import FIRST_CAPACITY, Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Env, FixedTask, Learner, Source, Task
+from jaxrl_transfer.loop.growth import grown_capacity
+from jaxrl_transfer.loop.rollout import Stream, learner_keys, policy_table, stream_key
+from jaxrl_transfer.loop.run import Run, all_finite
 
 Names = int | Sequence[str | int]
 """How many there are, counted from 0, or a name for each."""
@@ -242,11 +229,9 @@ class Agent:
 
     def save(self, path: str | Path) -> None:
         """Write everything needed to go on, even in the middle of an episode."""
-        kind = type(self.learner)
-        entry = f"{kind.__module__.removeprefix('jaxrl_transfer.')}:{kind.__name__}"
         spec = self.spec
         header = {
-            "learner": next((name for name, at in catalog.LEARNERS.items() if at == entry), None),
+            "learner": catalog.learner_name(self.learner),
             "settings": settings.plain(self.learner),
             "spec": settings.plain(spec.replace(features=None, reward_bounds=None)),
             "states": self._states and (self._states.names or self._states.size),
@@ -271,7 +256,9 @@ class Agent:
         if learner is None:
             if header["learner"] is None:
                 raise UserError(f"{path} holds a learner of your own. Pass it as `learner`.")
-            learner = catalog.make_learner(header["learner"], **header["settings"])
+            learner = migrations.stored_learner(
+                content["format"], header["learner"], header["settings"]
+            )
         optional = {name: arrays.get(name) for name in ("features", "reward_bounds")}
         spec = Spec(**header["spec"] | optional | {"obs_shape": tuple(header["spec"]["obs_shape"])})
         sources = jax.eval_shape(lambda: Transitions.empty(spec, tuple(header["sources"])))
@@ -284,8 +271,9 @@ class Agent:
         agent._actions = _Numbering("action", header["actions"])
         seed, episodes, step, awaiting_outcome = header["progress"]
         agent._begin(learner, spec, sources, seed, episodes)
-        stored = storage.restore({"state": agent._template(), "rows": agent._rows}, arrays)
-        agent.state = jax.device_put(stored["state"])
+        stored = storage.restore({"rows": agent._rows}, arrays)
+        state = storage.section(arrays, "['state']")
+        agent.state = migrations.stored_state(content["format"], learner, agent._template(), state)
         agent._rows = jax.tree.map(np.array, stored["rows"])
         agent.step, agent._awaiting_outcome = step, awaiting_outcome
         return agent

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core.errors import UserError
 
 REQUIRED = ("state", "action", "reward", "next_state")
 OPTIONAL = ("episode", "step", "terminated", "truncated")

@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Env, Source, Transitions
+from jaxrl_transfer.core.data import Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Env, Source
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.errors import UserError
 from jaxrl_transfer.learners.reward_free import RewardFree
 from jaxrl_transfer.learners.tabular import table_policy
-from jaxrl_transfer.loop import rollout
-from jaxrl_transfer.ops.empirical import add_rewards, merge_moments
-from jaxrl_transfer.pytree import setting
+from jaxrl_transfer.loop.rollout import rollout
+from jaxrl_transfer.ops.moments import merge_moments, scattered_moments
+from jaxrl_transfer.ops.planning import uniform_action
 
 MOST_EPISODES = 10_000_000
 
@@ -106,6 +108,8 @@ class EveryPair(GrowingSource):
             cumulative /= cumulative[..., -1:]
             shape = (*mdp.spec.table_shape, 1)
             covered = jax.random.bernoulli(jax.random.fold_in(key, 0), self.coverage, shape)
+            if mdp.allowed is not None:
+                covered &= mdp.allowed[..., None]
 
             def sample(index: Array, rows: Transitions) -> Transitions:
                 edge_key, noise_key = jax.random.split(jax.random.fold_in(key, index + 1))
@@ -114,12 +118,7 @@ class EveryPair(GrowingSource):
                 reward = mdp.reward
                 if mdp.reward_noise is not None:
                     reward += mdp.reward_noise * jax.random.normal(noise_key, shape)
-                weight = rows.weight + drawn
-                share = drawn / jnp.maximum(weight, 1)
-                mean, variance = merge_moments(
-                    rows.reward, rows.reward_variance, reward, 0.0, share
-                )
-                return rows.replace(weight=weight, reward=mean, reward_variance=variance)
+                return _with_visits(rows, drawn, reward, 0.0)
 
             rows = jax.lax.fori_loop(0, self.samples, sample, _edge_rows(mdp, len(mdp.successor)))
             rows = jax.tree.map(jnp.ravel, rows)
@@ -150,6 +149,9 @@ def _tabular(env: Env, method: str) -> TabularMDP:
 def _uniform_episodes(key: Array, env: Env, numbers: Array) -> Transitions:
     def play(number: Array) -> Transitions:
         env_key, action_key = jax.random.split(jax.random.fold_in(key, number))
+        if (allowed := env.spec.allowed) is not None:
+            keys = jax.random.split(action_key, env.spec.horizon)
+            return rollout(env_key, env, lambda obs, h: uniform_action(keys[h], allowed[obs]))
         actions = jax.random.randint(action_key, (env.spec.horizon,), 0, env.spec.num_actions)
         return rollout(env_key, env, lambda obs, h: actions[h])
 
@@ -179,12 +181,18 @@ def _record(
         pair = rows.step, rows.obs, rows.action
         same = edges.next_obs[pair] == rows.next_obs[:, None]
         edge = *pair, (same & (edges.terminated[pair] == rows.terminated[:, None])).argmax(1)
-        weight = edges.weight.at[edge].add(rows.weight)
-        moments = add_rewards(edges.reward, edges.reward_variance, edges.weight, weight, edge, rows)
-        return state, edges.replace(weight=weight, reward=moments[0], reward_variance=moments[1])
+        added = scattered_moments(edges.weight.shape, edge, rows.weight, rows.reward, 0.0)
+        return state, _with_visits(edges, *added)
 
     _, edges = jax.lax.fori_loop(0, blocks, add_block, (state, _edge_rows(env, env.horizon)))
     return jax.tree.map(jnp.ravel, edges)
+
+
+def _with_visits(rows: Transitions, added: Array, mean: Array, variance: Any) -> Transitions:
+    weight = rows.weight + added
+    share = added / jnp.maximum(weight, 1)
+    mean, variance = merge_moments(rows.reward, rows.reward_variance, mean, variance, share)
+    return rows.replace(weight=weight, reward=mean, reward_variance=variance)
 
 
 def _edge_rows(mdp: TabularMDP, steps: int) -> Transitions:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from jaxrl_transfer.errors import UserError, unknown
-from jaxrl_transfer.pytree import PyTree
+from jaxrl_transfer.core.errors import UserError, unknown
+from jaxrl_transfer.core.pytree import PyTree
 
 T = TypeVar("T", bound=PyTree)
 

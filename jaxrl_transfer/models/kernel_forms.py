@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Transitions
-from jaxrl_transfer.learners.rwt_memory import Memory
-from jaxrl_transfer.learners.rwt_prior import Prior
+from jaxrl_transfer.core.data import Transitions
+from jaxrl_transfer.core.pytree import PyTree, static
+from jaxrl_transfer.models.kernel_prior import Prior
+from jaxrl_transfer.models.memory import Memory
 from jaxrl_transfer.ops.edges import at_stage
 from jaxrl_transfer.ops.kernels import squared_distance
 from jaxrl_transfer.ops.ridge import (
@@ -28,7 +29,6 @@ from jaxrl_transfer.ops.ridge import (
     nystrom_map,
     second_moment,
 )
-from jaxrl_transfer.pytree import PyTree, static
 
 
 class Points(NamedTuple):

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.ops import posterior
+from jaxrl_transfer.core.pytree import PyTree
+from jaxrl_transfer.models import posterior
+from jaxrl_transfer.models.counts import Counts, EmpiricalModel
+from jaxrl_transfer.models.posterior import Model, Prior
 from jaxrl_transfer.ops.edges import Dynamics
-from jaxrl_transfer.ops.empirical import EmpiricalModel
 from jaxrl_transfer.ops.planning import Plan, backward_induction, evaluate_policy
-from jaxrl_transfer.ops.posterior import Counts, Model, Prior
 from jaxrl_transfer.ops.sampling import normal, split, uniforms
-from jaxrl_transfer.pytree import PyTree
 
 NEAR_VISITS = 10.0
 """The most visits that a source is worth at a pair whose transitions are only near its own."""

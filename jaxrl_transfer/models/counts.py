@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Spec, Transitions
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.ops.edges import DenseEdges, Dynamics, SparseEdges
-from jaxrl_transfer.pytree import PyTree
+from jaxrl_transfer.ops.moments import group_moments, merge_moments, scattered_moments
 
 MOST_DENSE_STATES = 72
 """Up to about here, a matrix product over all edges is faster than a gather over those seen."""
@@ -53,16 +54,9 @@ class EmpiricalModel(PyTree):
         """What `Learner.slots_used` returns for a learner that keeps this model."""
         return self.edges.size.max() if isinstance(self.edges, SparseEdges) else None
 
-    def dynamics(self, moves: Array, endings: Array) -> Dynamics:
-        """The maximum-likelihood model of any counts on this layout. Unvisited pairs terminate."""
-        visits = self.edges.total(moves) + endings
-        share = 1 / jnp.where(visits > 0, visits, 1).astype(self.reward.dtype)
-        ended = jnp.where(visits > 0, endings * share, 1)
-        return Dynamics(self.edges, moves * self.edges.spread(share), ended)
-
     def estimate(self, data_set: int | Array = 0) -> Dynamics:
         """The maximum-likelihood model of one data set; by default, the target's."""
-        return self.dynamics(self.moves[data_set], self.endings[data_set])
+        return Counts.of(self, data_set).estimate()
 
     def add_episode(self, episode: Transitions) -> Self:
         """Count a few target rows, one at a time: in place, and in a fixed order on any device."""
@@ -89,9 +83,11 @@ class EmpiricalModel(PyTree):
         if not rows.weight.size:
             return self
         model, pair = self._count(data_set, rows)
-        mean, variance = add_rewards(
-            self.reward, self.reward_variance, self.visits, model.visits, pair, rows
+        added, mean, variance = scattered_moments(
+            self.visits.shape, pair, rows.weight, rows.reward, rows.reward_variance
         )
+        share = added / jnp.maximum(model.visits, 1)
+        mean, variance = merge_moments(self.reward, self.reward_variance, mean, variance, share)
         return model.replace(reward=mean, reward_variance=variance)
 
     def _count(self, data_set: int | Array, rows: Transitions) -> tuple[Self, tuple[Array, ...]]:
@@ -112,31 +108,32 @@ class EmpiricalModel(PyTree):
         ), pair
 
 
-def add_rewards(
-    mean: Array,
-    variance: Array,
-    before: Array,
-    after: Array,
-    index: tuple[Array, ...],
-    rows: Transitions,
-) -> tuple[Array, Array]:
-    """Tables of reward moments with `rows` added at `index`, given the counts before and after."""
-    added = after - before
+class Counts(PyTree):
+    """One data set, or a weighted sum of them. Fields are as in `EmpiricalModel`, without D."""
 
-    def average(values: Array) -> Array:
-        terms = jnp.where(rows.weight > 0, rows.weight * values, 0)
-        return jnp.zeros_like(mean).at[index].add(terms) / jnp.maximum(added, 1)
+    edges: DenseEdges | SparseEdges
+    moves: Array
+    endings: Array
+    visits: Array
+    reward: Array
+    reward_variance: Array
 
-    new_mean = average(rows.reward)
-    new_mean += average(rows.reward - new_mean[index])  # removes a long float32 sum's rounding
-    new_variance = average(rows.reward_variance + (rows.reward - new_mean[index]) ** 2)
-    return merge_moments(mean, variance, new_mean, new_variance, added / jnp.maximum(after, 1))
+    @classmethod
+    def of(cls, model: EmpiricalModel, data_set: int | Array = 0) -> Self:
+        """One of the model's data sets; by default, the target's."""
+        tables = model.moves, model.endings, model.visits, model.reward, model.reward_variance
+        return cls(model.edges, *(table[data_set].astype(float) for table in tables))
 
+    @classmethod
+    def pooled(cls, model: EmpiricalModel, weights: Array) -> Self:
+        """All data sets together, each counted by its `weights`: [D], or [D, T, S, A] by pair."""
+        weights = jnp.broadcast_to(weights.T, model.visits.shape[::-1]).T.astype(float)
+        moves = (jax.vmap(model.edges.spread)(weights) * model.moves).sum(0)
+        moments = group_moments(weights * model.visits, model.reward, model.reward_variance)
+        return cls(model.edges, moves, (weights * model.endings).sum(0), *moments)
 
-def merge_moments(
-    mean: Array, variance: Array, new_mean: Array, new_variance: Array | float, share: Array
-) -> tuple[Array, Array]:
-    """Moments of two groups together, where the new one is `share` of the whole."""
-    change = jnp.where(share > 0, new_mean - mean, 0)
-    spread = jnp.where(share > 0, new_variance + (1 - share) * change**2, 0)
-    return mean + share * change, (1 - share) * variance + share * spread
+    def estimate(self) -> Dynamics:
+        """The maximum-likelihood dynamics. Unvisited pairs terminate."""
+        share = 1 / jnp.where(self.visits > 0, self.visits, 1)
+        ended = jnp.where(self.visits > 0, self.endings * share, 1)
+        return Dynamics(self.edges, self.moves * self.edges.spread(share), ended)

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
+from jaxrl_transfer.core.errors import UserError, missing_extra
 from jaxrl_transfer.envs.arrays import MOST_BYTES
-from jaxrl_transfer.errors import UserError, missing_extra
-from jaxrl_transfer.interop.log_csv import read_csv
-from jaxrl_transfer.interop.log_table import LogTable, Origin, column_name, find_columns
+from jaxrl_transfer.logs.delimited import read_csv
+from jaxrl_transfer.logs.table import LogTable, Origin, column_name, find_columns
 
 MINARI_PREFIX = "minari:"
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.interop.log_table import REQUIRED, LogTable, Origin, column_name, find_columns
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.logs.table import REQUIRED, LogTable, Origin, column_name, find_columns
 
 DELIMITERS = ",;\t|"
 MOST_TITLE_ROWS = 100

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core import Spec, Transitions
-from jaxrl_transfer.errors import UserError
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.pytree import PyTree, static
 from jaxrl_transfer.ops.edges import SparseEdges
-from jaxrl_transfer.ops.empirical import merge_moments
-from jaxrl_transfer.pytree import PyTree, static
+from jaxrl_transfer.ops.moments import merge_moments
 
 
 class Memory(PyTree):

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxrl_transfer.core import Spec, Transitions
-from jaxrl_transfer.errors import UserError
-from jaxrl_transfer.interop.log_formats import read_table
-from jaxrl_transfer.interop.log_table import LogTable, Origin, tidy_name
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.logs.formats import read_table
+from jaxrl_transfer.logs.table import LogTable, Origin, tidy_name
 
 States: TypeAlias = pd.Categorical | np.ndarray
 """[N] names as text, or vectors [N, d]."""

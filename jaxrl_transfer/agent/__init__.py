@@ -1,0 +1,1 @@
+"""Any learner, driven one step or one episode at a time from ordinary Python."""

@@ -1,0 +1,1 @@
+"""What every floor shares: data types, protocols, settings, errors and files."""

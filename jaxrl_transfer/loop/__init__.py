@@ -1,0 +1,1 @@
+"""Rollouts, runs, scores and source collection. Everything here can be traced."""

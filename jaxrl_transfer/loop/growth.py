@@ -1,0 +1,49 @@
+"""Storage that grows with the data: when, by how much, and how. Sweeps and agents both use it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_transfer.core import storage
+from jaxrl_transfer.core.protocols import Learner
+
+T = TypeVar("T")
+
+
+def slots_needed(learner: Learner, state: Any, margin: int) -> Array:
+    """The capacity with which `margin` more rows are sure to fit; 0 if storage is fixed."""
+    used = learner.slots_used(state)
+    return jnp.int32(0) if used is None else used + margin
+
+
+def grown_capacity(capacity: int, needed: int) -> int:
+    """The slots to have when `needed` are wanted. Each size compiles, and empty slots cost time,
+    so it doubles while small and then grows by about a quarter."""
+    if needed <= capacity:
+        return capacity
+    if needed <= 2**14:
+        return 1 << (needed - 1).bit_length()
+    step = 1 << needed.bit_length() - 3
+    return (needed * 9 // 8 // step + 1) * step
+
+
+def start_with_room(start: Callable[[int], tuple[T, Any]], capacity: int) -> tuple[T, int]:
+    """A first state that left no source row out, and its capacity.
+
+    Args:
+        start: Gives a state of this capacity, and the slots that it needs in each lane.
+    """
+    while True:
+        state, needed = start(capacity)
+        if (enough := grown_capacity(capacity, int(np.max(needed)))) == capacity:
+            return state, capacity
+        capacity = enough
+
+
+def grown(state: Any, template: T) -> T:
+    """`state` padded with empty slots to the shapes of `template`."""
+    return jax.device_put(storage.restore(template, storage.named_leaves(state)))

@@ -1,0 +1,1 @@
+"""What is learned: counts, the posterior, and approximators."""
