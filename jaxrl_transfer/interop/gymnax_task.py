@@ -15,10 +15,15 @@ from jaxrl_transfer.core.data import Spec, stack
 from jaxrl_transfer.core.errors import UserError, missing_extra, unknown
 from jaxrl_transfer.core.protocols import Env, FixedTask, Task
 from jaxrl_transfer.core.pytree import setting, static
+from jaxrl_transfer.interop.action_grid import action_grid
 
 
 class GymnaxEnv(Env):
-    """A gymnax environment with flat observations. The horizon is its only time limit."""
+    """A gymnax environment with flat observations. The horizon is its only time limit.
+
+    Attributes:
+        grid: [A, ...] the continuous action that each number stands for; None if they are discrete.
+    """
 
     params: dict[str, Array]
     id: str = static()
@@ -26,6 +31,7 @@ class GymnaxEnv(Env):
     num_actions: int = static()
     num_states: int | None = static()
     obs_shape: tuple[int, ...] = static()
+    grid: Array | None = None
 
     @property
     def spec(self) -> Spec:
@@ -40,7 +46,7 @@ class GymnaxEnv(Env):
     ) -> tuple[Any, Array, Array, Array]:
         # `step_env` is `step` without the auto-reset, which would hide the last observation.
         obs, moved, reward, terminated, _ = _make(self.id).step_env(
-            key, state, action, self._env_params
+            key, state, action if self.grid is None else self.grid[action], self._env_params
         )
         terminated = jnp.asarray(terminated, bool).reshape(())
         # Steps after the end are padding. Holding the state keeps them from overflowing.
@@ -56,7 +62,7 @@ class GymnaxEnv(Env):
 
 
 class GymnaxTask(Task):
-    """A gymnax environment with discrete actions, shifted through its parameters."""
+    """A gymnax environment, shifted through its parameters."""
 
     id: str = setting(doc='A registered id, such as "CartPole-v1".', static=True)
     horizon: int = setting(
@@ -66,6 +72,9 @@ class GymnaxTask(Task):
         None, doc="The target's changes to the default EnvParams.", static=True
     )
     sources: tuple[dict[str, Any], ...] = setting((), doc="The same for each source.", static=True)
+    action_levels: int | None = setting(
+        None, doc="Puts each continuous action on a grid of this many levels.", static=True, least=2
+    )
 
     def load(self) -> FixedTask:
         target, *sources = (self._env(changes) for changes in (self.target or {}, *self.sources))
@@ -80,15 +89,20 @@ class GymnaxTask(Task):
         values = self._values(env.default_params, changes)
         params = env.default_params.replace(**values)
         actions, observations = env.action_space(params), env.observation_space(params)
-        if not isinstance(actions, spaces.Discrete):
-            raise UserError(f"{self.id} has continuous actions. Learners need discrete ones.")
+        grid = None
+        if isinstance(actions, spaces.Box):
+            low, high = (np.broadcast_to(x, actions.shape) for x in (actions.low, actions.high))
+            grid = jnp.asarray(action_grid(low, high, self.action_levels), float)
+        elif self.action_levels is not None:
+            raise UserError(f"{self.id} has discrete actions, so leave action_levels out.")
         obs, _ = jax.eval_shape(env.reset_env, jax.random.key(0), params)
         if not hasattr(obs, "shape"):
             raise UserError(f"{self.id} has nested observations. Learners need one array.")
         finite = isinstance(observations, spaces.Discrete) and obs.size == 1
         sizes = (int(observations.n), ()) if finite else (None, (math.prod(obs.shape),))
         leaves = {name: jnp.asarray(value) for name, value in values.items()}
-        return GymnaxEnv(leaves, self.id, self.horizon, int(actions.n), *sizes)
+        count = int(actions.n) if grid is None else len(grid)
+        return GymnaxEnv(leaves, self.id, self.horizon, count, *sizes, grid)
 
     def _values(self, defaults: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Every numeric parameter. A plain table of them is what the sweep hashes."""
