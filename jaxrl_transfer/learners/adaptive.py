@@ -9,7 +9,7 @@ from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
 from jaxrl_transfer.models.mixture import Mixture, source_agreement
 from jaxrl_transfer.models.posterior import Prior, create_model
-from jaxrl_transfer.ops.planning import greedy, scan_stages, tie_order
+from jaxrl_transfer.ops.planning import Plan, greedy, scan_stages, tie_order
 from jaxrl_transfer.ops.sampling import split, uniforms
 
 BONUS = 0.4
@@ -39,6 +39,8 @@ class AdaptiveState(TabularState):
 class Adaptive(TabularLearner):
     """Uses each source at the pairs where the target's data agrees with it. Needs no tuning."""
 
+    heeds_allowed = True
+
     optimism: float = setting(
         0.1, doc="Made-up visits that lead to the best state, times log episodes.", above=0
     )
@@ -64,13 +66,14 @@ class Adaptive(TabularLearner):
 
     def _replan(self, key: Array, state: AdaptiveState) -> AdaptiveState:
         posterior = Mixture.of(state.model, state.spec.reward_bounds, state.agreement)
-        policy = self._explore(key, posterior, state.starts.sum(), state.spec.horizon)
+        policy = self._explore(key, posterior, state.starts.sum(), state.spec).policy
         return state.replace(
             policy=policy, prior=posterior.prior, probability=posterior.probability
         )
 
-    def _explore(self, key: Array, posterior: Mixture, episodes: Array, horizon: int) -> Array:
-        """[H, S] the best policy for drawn dynamics and mean rewards, both made optimistic."""
+    def _explore(self, key: Array, posterior: Mixture, episodes: Array, spec: Spec) -> Plan:
+        """The best plan for drawn dynamics and mean rewards, both made optimistic."""
+        horizon = spec.horizon
         dynamics_key, bonus_key = split(key)
         dynamics, evidence = posterior.bootstrap(dynamics_key)
         visits = posterior.model.visits[0]
@@ -87,30 +90,37 @@ class Adaptive(TabularLearner):
         doubt = jnp.minimum(1, posterior.novel * episodes / self.patience)
         bonus = jnp.where(visits > 0, bonus, jnp.maximum(bonus, doubt))
         _, states, actions = posterior.model.edges.pairs
-        order, uniform = tie_order(None, states, actions), uniforms(bonus_key, (actions, states))
+        order = tie_order(None, states, actions, allowed=spec.allowed)
+        uniform = uniforms(bonus_key, (actions, states))
         # A state with no data looks ideal, but may be terminal or out of reach. Were every pair
         # a possible way into it, a large task would be explored for the whole run.
         known = posterior.model.visits.any((0, 1, 3))
         to_unknown = jnp.minimum(1, GATEWAYS / (jump.mean(0) * known[:, None]).sum())
 
-        def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Array]:
+        def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Plan]:
             reward, bonus, jump = tables
             # Drawn afresh at each step, or a whole episode would go to trying one pair.
             reward -= bonus * jnp.log(uniform(h))
             best = jnp.where(known, values, values.min()).max()
             best += to_unknown * (values.max() - best)
             q = reward + (1 - jump) * dynamics.expect(h, values) + jump * best
-            return greedy(q, order)[:2]
+            values, action, _ = greedy(q, order)
+            return values, Plan(q.T, values, action)
 
         tables = posterior.mean_reward, BONUS * posterior.prior.headroom * bonus, jump
         return scan_stages(backup, jnp.zeros(states), dynamics, horizon, *tables)[1]
 
     def recommend(self, state: AdaptiveState) -> Policy:
-        return table_policy(state.posterior.plan(state.spec.horizon).policy)
+        return table_policy(state.posterior.plan(state.spec.horizon, state.spec.allowed).policy)
+
+    def action_values(self, key: Array, state: AdaptiveState, exploring: bool) -> Array:
+        if exploring:
+            return self._explore(key, state.posterior, state.starts.sum(), state.spec).q
+        return state.posterior.plan(state.spec.horizon, state.spec.allowed).q
 
     def value_interval(self, key: Array, state: AdaptiveState, level: float = 0.9) -> Array:
         """[2] credible interval for the value of the recommended policy."""
-        policy = state.posterior.plan(state.spec.horizon).policy
+        policy = state.posterior.plan(state.spec.horizon, state.spec.allowed).policy
         return state.posterior.value_interval(key, policy, state.start, level)
 
     def changed(self, state: AdaptiveState) -> Array | None:

@@ -11,17 +11,20 @@ from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_
 from jaxrl_transfer.models.counts import Counts
 from jaxrl_transfer.models.mixture import recommended_plan
 from jaxrl_transfer.models.posterior import Model
+from jaxrl_transfer.ops.planning import Plan
 
 
 class PoolingLearner(TabularLearner):
     """A learner that plans anew on the pooled counts before every episode."""
 
+    heeds_allowed = True
+
     source_weight: float = setting(
         0.0, doc="What a source sample is worth: 0 is target-only, 1 pooling.", least=0, most=1
     )
 
-    def explore(self, key: Array, state: TabularState, counts: Counts) -> Array:
-        """[H, S] the actions of the next episode."""
+    def explore(self, key: Array, state: TabularState, counts: Counts) -> Plan:
+        """The plan of the next episode."""
         raise NotImplementedError
 
     def create_model(self, spec: Spec, sources: Transitions) -> ops.EmpiricalModel:
@@ -38,20 +41,26 @@ class PoolingLearner(TabularLearner):
         return state.replace(model=state.model.add_sources(sources))
 
     def recommend(self, state: TabularState) -> Policy:
-        return table_policy(greedy_policy(self._counts(state), state.spec.horizon))
+        return table_policy(greedy_plan(self._counts(state), state.spec).policy)
+
+    def action_values(self, key: Array, state: TabularState, exploring: bool) -> Array:
+        counts = self._counts(state)
+        return (
+            self.explore(key, state, counts) if exploring else greedy_plan(counts, state.spec)
+        ).q
 
     def _counts(self, state: TabularState) -> Counts:
         weights = jnp.full(len(state.model.visits), self.source_weight).at[0].set(1)
         return Counts.pooled(state.model, weights)
 
     def _replan(self, key: Array, state: TabularState) -> TabularState:
-        return state.replace(policy=self.explore(key, state, self._counts(state)))
+        return state.replace(policy=self.explore(key, state, self._counts(state)).policy)
 
 
-def greedy_policy(counts: Counts, horizon: int) -> Array:
-    """[H, S] the best policy on the maximum-likelihood model, among the actions with data."""
+def greedy_plan(counts: Counts, spec: Spec) -> Plan:
+    """The best plan on the maximum-likelihood model, among the actions with data."""
     tried = counts.visits > 0
     # With negative rewards, ending would be a prize: a pair with no data pays a horizon of them.
     usual = counts.reward.sum() / jnp.maximum(tried.sum(), 1)
-    rewards = jnp.where(tried, counts.reward, horizon * jnp.minimum(usual, 0))
-    return recommended_plan(Model(counts.estimate(), rewards), tried, horizon).policy
+    rewards = jnp.where(tried, counts.reward, spec.horizon * jnp.minimum(usual, 0))
+    return recommended_plan(Model(counts.estimate(), rewards), tried, spec.horizon, spec.allowed)

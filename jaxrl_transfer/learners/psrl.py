@@ -23,11 +23,15 @@ class PSRL(PoolingLearner):
     def create_model(self, spec: Spec, sources: Transitions) -> ops.EmpiricalModel:
         return posterior.create_model(spec, sources)
 
-    def explore(self, key: Array, state: TabularState, counts: posterior.Counts) -> Array:
+    def explore(
+        self, key: Array, state: TabularState, counts: posterior.Counts
+    ) -> ops.planning.Plan:
         dynamics_key, reward_key = split(key)
         prior = posterior.Prior.fit(counts, counts, state.spec.reward_bounds, self.reward_weight)
         prior = prior.replace(reward=prior.reward + self.optimism * prior.headroom)
         mean, deviation = posterior.reward_posterior(counts, prior)
         rewards = mean + deviation * normal(uniforms(reward_key, mean.shape)(0))
         dynamics = posterior.sample_dynamics(dynamics_key, counts, self.concentration)
-        return ops.backward_induction(dynamics, rewards, state.spec.horizon).policy
+        return ops.backward_induction(
+            dynamics, rewards, state.spec.horizon, allowed=state.spec.allowed
+        )

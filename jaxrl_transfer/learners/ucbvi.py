@@ -7,7 +7,7 @@ from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.pooling import PoolingLearner
 from jaxrl_transfer.learners.tabular import TabularState
 from jaxrl_transfer.models.counts import Counts
-from jaxrl_transfer.ops.planning import greedy, next_moments, scan_stages, tie_order
+from jaxrl_transfer.ops.planning import Plan, greedy, next_moments, scan_stages, tie_order
 
 
 class UCBVI(PoolingLearner):
@@ -16,7 +16,7 @@ class UCBVI(PoolingLearner):
     bonus_scale: float = setting(0.6, doc="Multiplies a backup's standard error.", least=0)
     optimism: float = setting(0.1, doc="Over n, the share of the way to the best return.", least=0)
 
-    def explore(self, key: Array, state: TabularState, counts: Counts) -> Array:
+    def explore(self, key: Array, state: TabularState, counts: Counts) -> Plan:
         horizon, dynamics = state.spec.horizon, counts.estimate()
         _, states, actions = state.spec.table_shape
         greatest = _greatest_reward(state, counts)
@@ -24,14 +24,16 @@ class UCBVI(PoolingLearner):
         pull = jnp.where(counts.visits > 0, self.optimism / visits, 1)
         order = tie_order(key, states, actions, allowed=state.spec.allowed)
 
-        def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Array]:
+        def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Plan]:
             reward, reward_variance, ended, error_scale, pull = tables
             mean, variance = next_moments(dynamics, h, values, ended)
             error = error_scale * jnp.sqrt(variance + reward_variance)
             cap = (horizon - h) * greatest
             shortfall = (1 - pull) * (cap - reward - mean) - error
             # Capped values tie. A new order at each step tries many of them in one episode.
-            return greedy(cap - shortfall.clip(0), order.shuffled(h))[:2]
+            q = cap - shortfall.clip(0)
+            values, action, _ = greedy(q, order.shuffled(h))
+            return values, Plan(q.T, values, action)
 
         tables = (
             counts.reward,

@@ -121,9 +121,9 @@ class Mixture(PyTree):
             (self.probability.sum(1) * rewards).sum((0, 1)),
         )
 
-    def plan(self, horizon: int) -> Plan:
+    def plan(self, horizon: int, allowed: Array | None = None) -> Plan:
         """The policy to recommend: greedy on the mean, among the actions that have any data."""
-        return recommended_plan(self.mean(), self.model.visits.sum(0) > 0, horizon)
+        return recommended_plan(self.mean(), self.model.visits.sum(0) > 0, horizon, allowed)
 
     def sample_values(self, key: Array, policy: Array, draws: int = 200) -> Array:
         """[draws, S] posterior draws of the value of `policy` [H, S] from each first state."""
@@ -189,10 +189,11 @@ def source_agreement(model: EmpiricalModel, reward_bounds: Array | None = None) 
     return jax.lax.map(lambda m: jax.lax.map(lambda k: compare(m, k), sets), sets)
 
 
-def recommended_plan(model: Model, tried: Array, horizon: int) -> Plan:
+def recommended_plan(model: Model, tried: Array, horizon: int, allowed: Array | None) -> Plan:
     """The best plan that takes only `tried` [T, S, A] actions, in the states that have any."""
-    allowed = tried | ~tried.any(-1, keepdims=True)
-    return backward_induction(model.dynamics, jnp.where(allowed, model.rewards, -jnp.inf), horizon)
+    tried &= True if allowed is None else allowed
+    rewards = jnp.where(tried | ~tried.any(-1, keepdims=True), model.rewards, -jnp.inf)
+    return backward_induction(model.dynamics, rewards, horizon, allowed=allowed)
 
 
 def _pooling(model: EmpiricalModel, agreement: Array) -> Array:
