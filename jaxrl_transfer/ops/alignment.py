@@ -22,7 +22,7 @@ def aligned_labels(
     return reward + discount * (centre + ratio * (next_value - centre))
 
 
-def residuals(reward: Array, next_value: Array, baseline: Array, discount: ArrayLike) -> Array:
+def residuals(reward: Array, next_value: ArrayLike, baseline: Array, discount: ArrayLike) -> Array:
     """What the baseline leaves of the target's own labels, for the correction to fit (eq. 5)."""
     return reward + discount * next_value - baseline
 

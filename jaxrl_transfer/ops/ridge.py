@@ -171,8 +171,8 @@ class FeatureRidge(PyTree):
         return self.from_moment(self.moment + second_moment(features, weight), self.ridge)
 
     def solve(self, label_sums: Array) -> Array:
-        """[F] coefficients, from the sum over samples of weight * label * features."""
-        return matmul(matmul(self.root, label_sums), self.root) / self.ridge
+        """[..., F] coefficients, from sums [..., F] over samples of weight * label * features."""
+        return matmul(matmul(label_sums, self.root.T), self.root) / self.ridge
 
     def predict(self, features: Array, label_sums: Array) -> Array:
         """[P] the fit at points with `features` [P, F]."""

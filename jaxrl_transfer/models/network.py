@@ -1,0 +1,62 @@
+"""Flax modules as approximators, and the default one."""
+
+from typing import Any, Self
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_transfer.core.pytree import static
+from jaxrl_transfer.models.approximator import Approximator, Examples
+
+
+class Network(Approximator):
+    """A module from inputs [N, d] to outputs [N, K], with its parameters.
+
+    No closed form fits it, so `fit` measures the weighted squared `error`, and an optimiser follows
+    the gradient of that.
+    """
+
+    module: nn.Module = static()
+    params: Any
+    error: Any = None
+
+    def fit(self, examples: Examples) -> Self:
+        misses = examples.labels - self.predict(examples.inputs)
+        return self.replace(error=(examples.weight * misses**2).sum())
+
+    def predict(self, inputs: Any) -> Array:
+        return jnp.asarray(self.module.apply(self.params, inputs)).T
+
+
+class MLP(nn.Module):
+    """A ReLU network whose outputs start at zero.
+
+    Inside, the batch is on the last axis. The narrow first and last layers then vectorise on a CPU,
+    which nearly halves the time of an update against `nn.Dense`.
+
+    Attributes:
+        offset_speed: Multiplies the last bias. Adam's steps ignore scale, so that bias moves the
+            outputs this much faster.
+        layer_norm: Whether each hidden layer is normalised before its ReLU.
+    """
+
+    hidden: tuple[int, ...]
+    outputs: int
+    offset_speed: ArrayLike = 1.0
+    layer_norm: bool = False
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        x, weights = inputs.T, nn.initializers.lecun_normal(in_axis=1, out_axis=0)
+        for index, width in enumerate(self.hidden):
+            # Biases start apart, or every unit's kink would pass through the mean state.
+            bias = self.param(f"bias_{index}", nn.initializers.normal(0.5), (width, 1))
+            x = self.param(f"kernel_{index}", weights, (width, len(x))) @ x + bias
+            if self.layer_norm:
+                x = nn.LayerNorm(reduction_axes=0, feature_axes=0)(x)
+            x = nn.relu(x)
+        kernel = self.param("kernel_out", nn.initializers.zeros, (self.outputs, len(x)))
+        offset = self.param("bias_out", nn.initializers.zeros, (self.outputs, 1))
+        return (kernel @ x + self.offset_speed * offset).T
