@@ -16,7 +16,7 @@ def action_grid(low: ArrayLike, high: ArrayLike, levels: int | None) -> np.ndarr
     """
     if levels is None:
         raise UserError(
-            "These actions are continuous. Set action_levels, such as 3, to put them on a grid."
+            "This task has continuous actions. Set action_levels, such as 3, to put them on a grid."
         )
     levels = settings.checked(levels, int, "action_levels", limits={"least": 2})
     low, high = np.broadcast_arrays(np.asarray(low, float), np.asarray(high, float))
