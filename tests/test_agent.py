@@ -1,5 +1,8 @@
 """`Agent`: the same learning as `run`, from Python, across saves and Gymnasium's spaces."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import gymnasium
 import jax
 import numpy as np
@@ -8,7 +11,6 @@ import pytest
 from gymnasium import spaces
 
 from jaxrl_transfer import Agent, Learner, Transitions, UserError, make_learner, make_task, run
-from jaxrl_transfer.agent import agent as agent_module
 from jaxrl_transfer.interop.gymnasium_agent import agent_for, play
 from jaxrl_transfer.loop.rollout import Stream, stream_key
 
@@ -31,6 +33,13 @@ class Recorder(Learner):
 
     def recommend(self, state):
         return lambda obs, h: 0 * h
+
+    def diagnostics(self, key, state):
+        return {"steps": state.weight.sum()}
+
+    def check_rewards(self, spec, rewards, where):
+        if np.any(rewards > 100):
+            raise UserError(f"{where} pays too much.")
 
 
 def assert_same_leaves(first, second):
@@ -111,25 +120,165 @@ def test_names_logs_and_a_save_in_the_middle_of_an_episode(tmp_path):
         Agent.load(tmp_path / "agent")
 
 
-def test_storage_grows_without_losing_a_transition(monkeypatch):
-    monkeypatch.setattr(agent_module, "FIRST_CAPACITY", 8)
-    walk = np.random.default_rng(0).permutation(100)
-    log = pd.DataFrame({"state": walk[:20], "action": 0, "reward": 0, "next_state": walk[1:21]})
-    agent = Agent("hysrl", horizon=10, states=100, actions=1, logs=[log])
-    first = agent.spec.capacity
-    for start in (30, 40):
-        agent.observe_episode(walk[start : start + 11], [0] * 10, [0] * 10)
-    assert agent.spec.capacity > first > 8
-    assert agent.state.model.moves.sum((1, 2)).tolist() == [20, 20]
+def test_storage_grows_without_losing_a_transition():
+    edges = np.arange(2030)
+    log = pd.DataFrame({"state": edges % 100, "action": 0, "reward": 0, "next_state": edges // 100})
+    agent = Agent("ucbvi", horizon=10, states=100, actions=1, logs=[log])
+    assert agent.spec.capacity == 2048
+    agent.observe_episode(range(30, 41), [0] * 10, [0] * 10)
+    assert agent.spec.capacity == 4096
+    assert agent.state.model.moves.sum((1, 2)).tolist() == [10, 2030]
+
+
+def test_a_whole_log_teaches_what_its_episodes_do():
+    rng = np.random.default_rng(0)
+    states, rewards = rng.integers(100, size=(150, 11)), rng.random((150, 10))
+    one_by_one, at_once = (Agent("ucbvi", horizon=10, states=100, actions=1) for _ in range(2))
+    for visited, paid in zip(states, rewards, strict=True):
+        one_by_one.observe_episode(visited, [0] * 10, paid)
+    columns = {"state": states[:, :-1], "next_state": states[:, 1:], "reward": rewards}
+    log = pd.DataFrame({name: x.ravel() for name, x in columns.items()})
+    at_once.observe_log(log.assign(action=0, episode=np.arange(1500) // 10))
+    assert at_once.episodes == 150 and at_once.spec.capacity > 1024
+
+    def learned(state):
+        means = state.model.estimate().expect(0, jax.numpy.arange(100.0))
+        return state.starts, state.model.visits, state.model.reward, means
+
+    for a, b in zip(*(jax.jit(learned)(x.state) for x in (one_by_one, at_once)), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-5)
+    with pytest.raises(UserError, match="observe_episode"):
+        Agent(Recorder(), horizon=10, states=100, actions=1).observe_log(log.assign(action=0))
+
+
+def test_open_episodes_get_their_own_late_rewards_across_a_save(tmp_path):
+    agent = Agent("ucbvi", horizon=2, states=["a", "b"], actions=["x", "y"])
+    starts = {"7": "a", 7: "b", 2**40: "a", None: "b"}
+    for name, state in starts.items():
+        agent.act(state, allowed=["x" if name == 2**40 else "y"], episode=name)
+    for name in starts:
+        with pytest.raises(UserError, match="still awaits its outcome"):
+            agent.act("a", episode=name)
+    assert not agent.observe(5.0, "b", episode=np.int64(2**40))
+    agent.save(tmp_path / "agent")
+    for each in (copy.deepcopy(agent), Agent.load(tmp_path / "agent"), agent):
+        assert each.open_episodes == {"7": 0, 7: 0, 2**40: 1, None: 0}
+        each.end_episode()
+        with pytest.raises(UserError, match="the episode=ID that act had"):
+            each.observe(0.0, "a")
+        assert each.observe(3.0, "a", terminated=True, episode=7)
+        each.act("b", allowed=["x"], episode=2**40)
+        assert each.observe(1.0, "a", truncated=True, episode="7")
+        assert each.observe(4.0, "a", episode=2**40)
+        assert each.state.model.reward[0, 0].tolist() == [[5, 1], [4, 3]]
+        assert each.state.model.endings[0, 0].tolist() == [[0, 0], [0, 1]]
+        assert (each.episodes, each.open_episodes) == (3, {})
+    with pytest.raises(UserError, match="No episode 7 is open"):
+        agent.end_episode(episode=7)
+
+    def serve(name):
+        agent.act("a", episode=name)
+        agent.observe(0.0, "a", truncated=True, episode=name)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, range(200)))
+    assert (agent.episodes, agent.state.model.visits.sum()) == (203, 204)
+
+
+def test_open_episodes_draw_their_actions_apart(tmp_path):
+    agent = Agent(Recorder(), horizon=3, obs_shape=(2,), actions=2)
+    shown = np.zeros(2)
+    actions = [agent.act(shown, episode=name) for name in range(100)]
+    assert 30 < sum(actions) < 70
+    shown += 1  # an environment that reuses its array
+    agent.observe(1.0, shown, episode=50)
+    agent.save(tmp_path / "agent")
+    agent = Agent.load(tmp_path / "agent", Recorder())
+    agent.end_episode(episode=50)
+    rows = agent.state
+    assert (rows.obs[0].tolist(), rows.next_obs[0].tolist()) == ([0, 0], [1, 1])
+    assert rows.action[0] == actions[50] and len(agent.open_episodes) == 99
+
+
+class Ranker(Recorder):
+    """Has a first choice of its own, and ranks the actions one way to explore and one to deploy."""
+
+    def act(self, key, state, obs, h):
+        return 0 * h
+
+    def preferences(self, key, state, exploring):
+        return lambda obs, h: np.array([0.0, 1, 3, 2] if exploring else [0.0, 3, 1, 2])
+
+
+def test_a_narrowed_decision_is_the_learners_best_among_those_left():
+    agent = Agent(Ranker(), horizon=3, states=2, actions=list("abcd"))
+    for left, explored, deployed in (("ad", "a", "a"), ("bcd", "c", "b"), ("db", "d", "b")):
+        assert agent.act(0, allowed=list(left), episode=left) == explored
+        assert agent.recommend(0, allowed=set(left)) == deployed
+    unranked = Agent(Recorder(1), horizon=3, states=2, actions=4)
+    drawn = [unranked.act(0, allowed=[1, 3], episode=name) for name in range(100)]
+    assert 30 < drawn.count(1) == 100 - drawn.count(3) < 70
+    for allowed, message in (
+        ([], "no allowed action"),
+        ([4], "action must be at most 3"),
+        (np.array([1, 0, 1, 1], np.int8), "flatnonzero"),
+        (2, "a list of actions"),
+    ):
+        with pytest.raises(UserError, match=message):
+            unranked.act(0, allowed=allowed)
+    assert None not in unranked.open_episodes
+
+
+def test_declared_masks_hold_in_planning_and_survive_a_save(tmp_path):
+    names = {"states": ["a", "b"], "actions": ["x", "y"], "horizon": 2}
+    Agent("ucbvi", allowed={"b": ["x"]}, **names).save(tmp_path / "agent")
+    agent = Agent.load(tmp_path / "agent")
+    # The forbidden pair pays most, so a plan that forgot the mask would head for it.
+    for _ in range(3):
+        agent.observe_episode(["a", "b", "b"], ["y", "y"], [0, 9])
+        agent.observe_episode(["b", "b", "b"], ["x", "x"], [0, 0])
+        agent.observe_episode(["a", "a", "a"], ["x", "x"], [1, 1])
+    assert (agent.recommend("a"), agent.recommend("b"), agent.act("b")) == ("x", "x", "x")
+    for call, message in (
+        (lambda: agent.recommend("b", allowed=["y"]), "'b' allows none of these"),
+        (lambda: Agent(allowed={"b": []}, **names), "'b' has no allowed action"),
+        (lambda: Agent(allowed={"c": ["x"]}, **names), "'c' is not one of"),
+        (lambda: Agent(Recorder(), allowed={"b": ["x"]}, **names), "heeds_allowed"),
+        (lambda: Agent(horizon=2, obs_shape=(1,), actions=2, allowed={}), "finite set of states"),
+    ):
+        with pytest.raises(UserError, match=message):
+            call()
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"states": 10**30},
+        {"states": range(10**30)},
+        {"states": 10**9, "actions": 10**9},
+        {"states": 10**6, "horizon": 10**4},
+        {"states": 2, "horizon": 10**30},
+        {"states": 2, "features": [[10**400], [0]]},
+        {"obs_shape": (10**9, 10**9, 10**9)},
+        {"obs_shape": (2,), "actions": 2**31 - 1},
+    ],
+)
+def test_absurd_sizes_are_refused(sizes):
+    with pytest.raises(UserError, match=r"limit is|must be finite"):
+        Agent(**{"horizon": 2, "actions": 2} | sizes)
 
 
 def test_mistakes_are_refused_and_leave_the_episode_as_it_was(tmp_path):
     agent = Agent(Recorder(), horizon=3, states=["a", "b"], actions=2)
+    rich = pd.DataFrame({"state": 0, "action": 0, "reward": [101, 0], "next_state": 0})
     with pytest.raises(UserError, match="Call act"):
         agent.observe(0, "a")
     agent.act("a")
     for call, message in (
         (lambda: agent.observe(np.nan, "b"), "reward must be finite"),
+        (lambda: agent.observe(101, "b"), "The target pays too much"),
+        (lambda: agent.observe_episode(["a", "a"], [0], [101]), "The target pays too much"),
+        (lambda: Agent(Recorder(), horizon=3, states=1, actions=1, logs=rich), "DataFrame pays"),
         (lambda: agent.observe(0, "c"), "'c' is not one of the agent's states"),
         (lambda: agent.observe(0, "b", action=2), "action must be at most 1"),
         (lambda: agent.recommend("a", 3), "step must be at most 2"),
@@ -146,6 +295,7 @@ def test_mistakes_are_refused_and_leave_the_episode_as_it_was(tmp_path):
     agent.end_episode()
     rows = agent.state
     assert (rows.action[0], rows.reward[0], rows.weight.tolist()) == (1, 2.5, [1, 0, 0])
+    assert agent.diagnostics == {"steps": 1}
 
     agent.save(tmp_path / "agent")
     with pytest.raises(UserError, match="learner of your own"):
@@ -156,34 +306,40 @@ def test_mistakes_are_refused_and_leave_the_episode_as_it_was(tmp_path):
 class Scripted(gymnasium.Env):
     """Shows two observations, then ends in the given way."""
 
-    def __init__(self, space, shown, ending, actions=None):
+    def __init__(self, space, shown=(0, 0), ending=(True, False), actions=None, info=None):
         self.observation_space, self.shown, self.ending = space, shown, ending
-        self.action_space = actions or spaces.Discrete(2, start=5)
+        self.action_space, self.info = actions or spaces.Discrete(2, start=5), info or {}
+        self.taken = []
 
     def reset(self, *, seed=None, options=None):
-        return self.shown[0], {}
+        return self.shown[0], self.info
 
     def step(self, action):
         assert self.action_space.contains(action)
+        self.taken.append(action)
         return self.shown[1], 1.0, *self.ending, {}
 
 
+ONE = spaces.Discrete(1)
 PAIR = spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2)])
 MIXED = spaces.Dict(a=spaces.Discrete(2), b=spaces.Box(0, 9, (1,)))
+NESTED = spaces.Dict(a=spaces.MultiDiscrete([3], start=[-1]), b=spaces.Discrete(2))
 
 
 @pytest.mark.parametrize("ending", [(True, False), (False, True), (True, True)])
 @pytest.mark.parametrize(
     ("space", "shown", "last"),
     [
-        (spaces.Discrete(3, start=-1), (-1, 1), 2),
-        (PAIR, ((0, 0), (2, 1)), 5),
+        (spaces.Discrete(6, start=-1), (-1, 1), 2),
+        (PAIR, ((0, 0), (2, True)), 5),
+        (NESTED, ({"a": [0], "b": 0}, {"b": 0, "a": np.array([1])}), 4),
+        (spaces.MultiBinary([1, 2]), (np.zeros((1, 2), np.int8), np.array([[1, 0]], np.int8)), 2),
         (spaces.Box(0, 9, (2, 1)), (np.zeros((2, 1)), np.array([[3], [4]])), [3, 4]),
         (MIXED, ({"a": 0, "b": [0]}, {"a": 1, "b": [7]}), [0, 1, 7]),
     ],
 )
 def test_each_space_and_ending_reaches_the_learner(space, shown, last, ending):
-    env = Scripted(space, shown, ending, spaces.MultiDiscrete([1, 2]) if space is PAIR else None)
+    env = Scripted(space, shown, ending)
     agent = agent_for(env, Recorder(), horizon=3)
     assert play(agent, env, 2).tolist() == [1, 1] and agent.episodes == 2
     rows = agent.state
@@ -191,11 +347,125 @@ def test_each_space_and_ending_reaches_the_learner(space, shown, last, ending):
     assert (rows.next_obs[0].tolist(), rows.terminated[0]) == (last, ending[0])
 
 
+@pytest.mark.parametrize(
+    ("space", "levels"),
+    [
+        (spaces.MultiDiscrete([2, 2], np.int8, start=[-1, 3]), None),
+        (spaces.MultiBinary(2), None),
+        (spaces.Tuple([spaces.Discrete(2, start=1), spaces.MultiBinary(1)]), None),
+        (spaces.Dict(b=spaces.Discrete(2), a=spaces.Discrete(2)), None),
+        (spaces.Box(-0.3, 0.7, (2,)), 2),
+    ],
+)
+def test_every_action_is_one_of_the_environments_own(space, levels, tmp_path):
+    env = Scripted(ONE, actions=space)
+    agent_for(env, Recorder(4), horizon=3, action_levels=levels).save(tmp_path / "agent")
+    agent = Agent.load(tmp_path / "agent", Recorder(4))
+    play(agent, env, 30)
+    assert len({str(action) for action in env.taken}) == 4
+    assert space.contains(agent.act(0))
+    agent.observe(0, 0, True, action=env.taken[0])
+    first = Scripted(ONE, actions=space)
+    play(numbered := Agent(Recorder(4), horizon=3, states=1, actions=4), first, 1)
+    assert agent.state.action[0] == numbered.state.action[0]
+
+
+class Reader(Recorder):
+    """Keeps its source's rows as its state."""
+
+    def init(self, key, spec, sources):
+        return sources
+
+
+def logged(env, rows, columns=("state", "action", "next_state"), **options):
+    log = pd.DataFrame(rows, columns=list(columns)).assign(reward=0.0)
+    rows = agent_for(env, Reader(), horizon=3, logs=[log], **options).state
+    return np.stack([rows.obs[0], rows.action[0], rows.next_obs[0]], 1).tolist()
+
+
+def test_logs_hold_the_environments_own_values():
+    assert logged(Scripted(spaces.Discrete(3, start=1)), [(3, 5, 1)]) == [[2, 0, 0]]
+    pairs = Scripted(PAIR, actions=spaces.MultiDiscrete([2, 3], start=[1, -1]))
+    apart = "state_0", "state_1", "action", "next_state_0", "next_state_1"
+    assert (
+        logged(pairs, [((2, np.int64(0)), (2, -1), (0, True))])
+        == logged(pairs, [(2, 0, "[ 2 -1]", 0, 1)], apart)
+        == logged(pairs, [(4, 3, 1)])
+        == [[4, 3, 1]]
+    )
+    with pytest.raises(UserError, match=r"row 1 .*'state'.*\(3, 0\)"):
+        logged(pairs, [((2, 0), 0, (0, 0)), ((3, 0), 0, (0, 0))])
+
+    def torques(*actions):
+        env = Scripted(spaces.Discrete(3), actions=spaces.Box(-2, 2, (1,)))
+        rows = logged(env, [(at, x, 0) for at, x in enumerate(actions)], action_levels=3)
+        return [action for _, action, _ in rows]
+
+    assert torques(2.4, -1.2, 1e-5) == torques(2, -2, 0) == torques(2, 0, 1) == [2, 0, 1]
+    with pytest.raises(UserError, match="or their numbers from 0"):
+        torques(0, 2)
+
+
+class Corridor(gymnasium.Env):
+    """Going on pays 1 in the third state. Each state has a third action, never allowed."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(3)
+    mask = np.array([1, 1, 0], np.int8)
+
+    def reset(self, *, seed=None, options=None):
+        self.at = 0
+        return 0, {"action_mask": self.mask}
+
+    def step(self, action):
+        assert action != 2
+        reward, self.at = float(self.at == 2 and action == 1), min(self.at + action, 2)
+        return self.at, reward, False, False, {"action_mask": self.mask}
+
+
+def test_an_optimist_plans_with_the_masks_that_it_has_seen(tmp_path):
+    agent = agent_for(Corridor(), "ucbvi", horizon=3)
+    play(agent, Corridor(), 2)
+    agent.save(tmp_path / "agent")
+    agent = Agent.load(tmp_path / "agent")
+    assert play(agent, Corridor(), 60)[-20:].mean() > 0.8
+    assert agent.state.spec.allowed.tolist() == [[True, True, False]] * 3
+    assert play(agent, Corridor(), 1, learn=False) == 1
+    agent.observe_allowed(1, [2])
+    assert agent.state.spec.allowed.sum(1).tolist() == [2, 3, 2]
+
+
+@pytest.mark.parametrize(
+    ("space", "info", "taken"),
+    [
+        (spaces.Discrete(4, start=5), {"action_mask": np.array([0, 0, 1, 0], np.int8)}, "7"),
+        (spaces.Discrete(4), {"admissible_actions": [3]}, "3"),
+        (spaces.MultiDiscrete([2, 2]), {"action_mask": ([0, 1], [1, 0])}, "[1 0]"),
+    ],
+)
+def test_play_keeps_to_each_kind_of_mask(space, info, taken):
+    env = Scripted(ONE, actions=space, info=info)
+    agent = agent_for(env, Recorder(4), horizon=3)
+    play(agent, env, 5), play(agent, env, 1, learn=False)
+    assert {str(action) for action in env.taken} == {taken}
+    env.info = {"action_mask": [1, 1, 1]}
+    with pytest.raises(UserError, match="action_mask=False"):
+        play(agent, env, 1)
+
+
 def test_an_environment_that_does_not_fit_is_refused():
-    with pytest.raises(UserError, match="discrete actions"):
-        agent_for(gymnasium.make("Pendulum-v1"), Recorder())
-    with pytest.raises(UserError, match="give a horizon"):
-        agent_for(gymnasium.make("CliffWalking-v1"), Recorder())
-    agent = agent_for(gymnasium.make("FrozenLake-v1"), Recorder())
-    with pytest.raises(UserError, match="but the environment has"):
-        play(agent, gymnasium.make("FrozenLake8x8-v1"), 1)
+    lake = gymnasium.make("FrozenLake-v1")
+    agent = agent_for(lake, Recorder())
+    limited = gymnasium.wrappers.TimeLimit(gymnasium.wrappers.TimeLimit(Scripted(ONE), 3), 9)
+    assert agent_for(limited, Recorder()).spec.horizon == 3
+    for call, message in (
+        (lambda: agent_for(gymnasium.make("Pendulum-v1")), "action_levels"),
+        (lambda: agent_for(gymnasium.make("CliffWalking-v1")), "give a horizon"),
+        (lambda: agent_for(lake, horizon=101), "stops after 100 steps"),
+        (lambda: agent_for(gymnasium.make_vec("FrozenLake-v1", 2)), "vector environment"),
+        (lambda: agent_for(Scripted(ONE, actions=spaces.MultiBinary(60)), horizon=2), "limit"),
+        (lambda: agent_for(Scripted(spaces.Discrete(2**60)), horizon=2), "limit"),
+        (lambda: play(agent, gymnasium.make("FrozenLake8x8-v1"), 1), "but the environment has"),
+        (lambda: play(agent, lake, 10**30), "episodes must be"),
+    ):
+        with pytest.raises(UserError, match=message):
+            call()

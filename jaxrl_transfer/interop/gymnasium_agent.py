@@ -1,112 +1,140 @@
-"""An `Agent` on any Gymnasium environment with discrete actions, stepped from Python."""
+"""An `Agent` on any Gymnasium environment, stepped from Python."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxrl_transfer.agent.agent import Agent
-from jaxrl_transfer.core.errors import UserError, missing_extra
+from jaxrl_transfer.agent.checks import whole
+from jaxrl_transfer.agent.naming import Counted, Named, Numbering
+from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
+from jaxrl_transfer.interop import gymnasium_spaces as spaces
 
-try:
-    from gymnasium import spaces
-except ImportError:
-    raise missing_extra("gymnasium") from None
-
-MOST_STATES = 1_000_000
-"""A product of discrete parts with more states than this is given to the learner as a vector."""
+MOST_EPISODES = 100_000_000
 
 
 def agent_for(
-    env: Any, learner: Learner | str = "adaptive", *, horizon: int | None = None, **options: Any
+    env: Any,
+    learner: Learner | str | None = None,
+    *,
+    horizon: int | None = None,
+    action_levels: int | None = None,
+    **options: Any,
 ) -> Agent:
     """An agent that fits this environment's spaces. `options` go to `Agent`.
 
-    The horizon defaults to the environment's time limit.
+    Args:
+        horizon: By default, the environment's time limit.
+        action_levels: Puts continuous actions on a grid, with this many values of each coordinate.
     """
-    horizon = horizon or (env.spec and env.spec.max_episode_steps)
-    if not horizon:
-        raise UserError("This environment has no time limit, so give a horizon.")
-    return Agent(learner, horizon=horizon, **_sizes(env), **options)
+    horizon = _checked_horizon(env, horizon)
+    actions = spaces.action_names(env.action_space, action_levels)
+    states = spaces.state_names(env.observation_space)
+    shape = None if states else spaces.vector_shape(env.observation_space)
+    return Agent(
+        learner, horizon=horizon, actions=actions, states=states, obs_shape=shape, **options
+    )
 
 
-def play(agent: Agent, env: Any, episodes: int, learn: bool = True) -> np.ndarray:
+def play(
+    agent: Agent,
+    env: Any,
+    episodes: int,
+    learn: bool = True,
+    *,
+    action_levels: int | None = None,
+    action_mask: bool = True,
+) -> np.ndarray:
     """The return of each episode: training ones, or with `learn=False` the recommended policy's.
 
     Each reset is seeded from the agent's seed and episode count, so a run can be resumed exactly.
     Evaluation has seeds of its own, and leaves the agent as it was.
+
+    Args:
+        action_levels: As in `agent_for`. By default, as many as the agent has.
+        action_mask: Whether to keep to the `action_mask` or `admissible_actions` in `info`.
     """
-    spec = agent.spec
-    own: Any = {"states": spec.num_states} if spec.num_states else {"obs_shape": spec.obs_shape}
-    if (own := own | {"actions": spec.num_actions}) != _sizes(env):
-        raise UserError(f"The agent has {own}, but the environment has {_sizes(env)}.")
+    horizon = _checked_horizon(env, agent.spec.horizon)
+    returns = np.zeros(whole(episodes, "episodes", 0, MOST_EPISODES))
+    actions = spaces.action_names(env.action_space, action_levels, agent.actions.size)
+    if actions.size != agent.actions.size:
+        raise UserError(
+            f"The agent has {agent.actions.size} actions, but the environment has {actions.size}."
+        )
+    to_state = _state_reader(agent, env.observation_space)
+    to_agent = _translator(actions, agent.actions, "action")
+    to_env = _translator(agent.actions, actions, "action")
+
+    def choose(state: Any, step: int, info: dict[str, Any]) -> Any:
+        numbers = spaces.offered(info, actions) if action_mask else None
+        allowed = None if numbers is None else [to_agent(actions.name(int(x))) for x in numbers]
+        if not learn:
+            return agent.recommend(state, step, allowed=allowed)
+        if allowed is not None and agent.states is not None:
+            agent.observe_allowed(state, allowed)
+        return agent.act(state, allowed=allowed)
+
     if learn:
         agent.end_episode()  # one that was interrupted must not run on across a reset
-
-    def encode(obs: Any) -> Any:
-        space = env.observation_space
-        return _number(space, obs) if spec.num_states else spaces.flatten(space, obs)
-
-    returns = np.zeros(episodes)
-    for index in range(episodes):
+    for index in range(len(returns)):
         entropy = [agent.seed, learn, agent.episodes if learn else index]
-        obs = encode(env.reset(seed=int(np.random.SeedSequence(entropy).generate_state(1)[0]))[0])
-        for step in range(spec.horizon):
-            action = agent.act(obs) if learn else agent.recommend(obs, step)
-            obs, reward, terminated, truncated, _ = env.step(_action(env.action_space, action))
-            obs = encode(obs)
-            returns[index] += reward
+        obs, info = env.reset(seed=int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        state = to_state(obs)
+        for step in range(horizon):
+            obs, reward, terminated, truncated, info = env.step(to_env(choose(state, step, info)))
+            state = to_state(obs)
+            returns[index] += np.asarray(reward).item()
             if learn:
-                agent.observe(reward, obs, terminated, truncated)
+                agent.observe(reward, state, terminated, truncated)
             if terminated or truncated:
                 break
     return returns
 
 
-def _sizes(env: Any) -> dict[str, Any]:
-    if not isinstance(env.action_space, spaces.Discrete | spaces.MultiDiscrete):
-        raise UserError(f"Learners need discrete actions, not {env.action_space}.")
-    space, actions = env.observation_space, _count(env.action_space)
-    states = _count(space)
-    if states and (states <= MOST_STATES or isinstance(space, spaces.Discrete)):
-        return {"states": states, "actions": actions}
-    if not space.is_np_flattenable:
-        raise UserError(f"Observations from {space} cannot be made into a vector.")
-    return {"obs_shape": (spaces.flatdim(space),), "actions": actions}
+def _checked_horizon(env: Any, horizon: int | None) -> int:
+    if hasattr(env, "num_envs"):
+        raise UserError(
+            "This is a vector environment. Give one from gymnasium.make, or step its copies "
+            "yourself, each with its own episode=ID in act and observe."
+        )
+    limit = _time_limit(env)
+    if horizon is None:
+        if limit is None:
+            raise UserError("This environment has no time limit, so give a horizon.")
+        return limit
+    if limit is not None and limit < whole(horizon, "horizon", 1):
+        raise UserError(
+            f"This environment stops after {limit} steps, but the agent would plan for {horizon}. "
+            f"Give horizon={limit}, or max_episode_steps={horizon} to gymnasium.make."
+        )
+    return horizon
 
 
-def _count(space: Any) -> int:
-    """How many elements a space of discrete parts has; 0 for any other space."""
-    if isinstance(space, spaces.Discrete):
-        return int(space.n)
-    if isinstance(space, spaces.MultiDiscrete):
-        return math.prod(space.nvec.ravel().tolist())
-    if isinstance(space, spaces.Tuple | spaces.Dict):
-        return math.prod(_count(space[key]) for key in _keys(space))
-    return 0
+def _time_limit(env: Any) -> int | None:
+    """The shortest of all. `env.spec` has only the outermost, and is None if not registered."""
+    limits, layer = [], env
+    while layer is not None:
+        limits.append(getattr(layer, "_max_episode_steps", None))
+        layer = getattr(layer, "env", None)
+    declared = env.spec.max_episode_steps if env.spec else None
+    return min(filter(None, limits), default=declared)
 
 
-def _keys(space: Any) -> Any:
-    return range(len(space)) if isinstance(space, spaces.Tuple) else space.keys()
+def _state_reader(agent: Agent, space: Any) -> Callable[[Any], Any]:
+    states = spaces.state_names(space)
+    if agent.states and states and agent.states.size == states.size:
+        return _translator(states, agent.states, "state")
+    if agent.states or agent.spec.obs_shape != spaces.vector_shape(space):
+        own = f"{agent.states.size} states" if agent.states else f"shape {agent.spec.obs_shape}"
+        raise UserError(f"The agent has {own}, but the environment has {space}.")
+    return lambda obs: spaces.to_vector(space, obs)
 
 
-def _number(space: Any, element: Any) -> int:
-    """An element's place in such a space, from 0, with the last part changing fastest."""
-    if isinstance(space, spaces.Tuple | spaces.Dict):
-        keys = _keys(space)
-        digits: Any = [_number(space[key], element[key]) for key in keys]
-        sizes: Any = [_count(space[key]) for key in keys]
-    else:
-        digits = np.ravel(np.subtract(element, space.start))
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-    try:
-        return int(np.ravel_multi_index(tuple(digits), tuple(sizes)))
-    except (TypeError, ValueError):
-        raise UserError(f"The observation {element!r} is outside {space}.") from None
-
-
-def _action(space: Any, number: int) -> Any:
-    if isinstance(space, spaces.Discrete):
-        return int(space.start) + number
-    return space.start + np.reshape(np.unravel_index(number, space.nvec.ravel()), space.shape)
+def _translator(source: Numbering, target: Numbering, kind: str) -> Callable[[Any], Any]:
+    """From one side's names to the other's: the same name if both have all, else the same place."""
+    if {type(source), type(target)} == {Named, Counted}:
+        names = [set(map(side.name, range(side.size))) for side in (source, target)]
+        source = target if names[0] == names[1] else source
+    return lambda name: target.name(source.number(name, kind))

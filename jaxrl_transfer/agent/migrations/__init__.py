@@ -28,3 +28,22 @@ def stored_state(
     if version == 1 and name in _STATES:
         return jax.device_put(_STATES[name](learner, template, arrays))
     return jax.device_put(storage.restore(template, arrays))
+
+
+def stored_agent(
+    version: int, header: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """An agent's file, apart from its learner. Format 1 had one open episode, padded to [H]."""
+    if version > 1:
+        return header, arrays
+    seed, episodes, step, awaits_outcome = header["progress"]
+    rows, acted = storage.section(arrays, "['rows']."), step + awaits_outcome
+    last = rows["obs"][step] if awaits_outcome else rows["next_obs"][step - 1]
+    episode = {
+        "open_states": np.array([*rows["obs"][:step], last]),
+        "open_actions": rows["action"][:acted],
+        "open_rewards": rows["reward"][:step],
+    }
+    listed = [[None, episodes + 1, step + 1, acted, step]] if acted else []
+    progress = [seed, episodes, episodes + len(listed)]
+    return header | {"progress": progress, "open": listed}, arrays | episode

@@ -1,0 +1,117 @@
+"""All that an agent is, as one file."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_transfer.agent import migrations, naming
+from jaxrl_transfer.agent.episodes import Episode, EpisodeId
+from jaxrl_transfer.agent.masks import Masks
+from jaxrl_transfer.agent.stepping import Stepper
+from jaxrl_transfer.core import catalog, settings, storage
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.protocols import Learner
+
+_SPEC_ARRAYS = ("features", "reward_bounds", "allowed")
+_EPISODE_LISTS = ("states", "actions", "rewards")
+
+
+@dataclasses.dataclass
+class Contents:
+    """Attributes:
+    begun: The number of the episode that began last.
+    """
+
+    stepper: Stepper
+    states: naming.Numbering | None
+    actions: naming.Numbering
+    masks: Masks
+    begun: int = 0
+    open: dict[EpisodeId, Episode] = dataclasses.field(default_factory=dict)
+
+
+def write(path: Path, agent: Contents) -> None:
+    stepper, episodes = agent.stepper, agent.open.values()
+    spec, sources = stepper.spec, stepper.source_shapes
+    header = {
+        "learner": _rebuilding_name(stepper.learner),
+        "settings": settings.plain(stepper.learner),
+        "spec": settings.plain(spec.replace(**dict.fromkeys(_SPEC_ARRAYS))),
+        "states": agent.states and naming.to_json(agent.states),
+        "actions": naming.to_json(agent.actions),
+        "sources": sources.weight.shape,
+        "sources_have": [x for x in ("step", "ratio") if getattr(sources, x) is not None],
+        "progress": [stepper.seed, stepper.episodes, agent.begun],
+        "open": [
+            [name, episode.number, *(len(getattr(episode, x)) for x in _EPISODE_LISTS)]
+            for name, episode in agent.open.items()
+        ],
+    }
+    arrays = {name: getattr(spec, name) for name in _SPEC_ARRAYS} | vars(agent.masks)
+    for name in _EPISODE_LISTS:
+        arrays[f"open_{name}"] = np.array([x for each in episodes for x in getattr(each, name)])
+    arrays |= storage.named_leaves({"state": stepper.state})
+    storage.save(path, {name: x for name, x in arrays.items() if x is not None}, {"agent": header})
+
+
+def read(path: Path, learner: Learner | None) -> Contents:
+    arrays, content = storage.load(path)
+    if (header := content.get("agent")) is None:
+        raise UserError(f"{path} is not a saved agent.")
+    version = content["format"]
+    header, arrays = migrations.stored_agent(version, header, arrays)
+    if learner is None:
+        if header["learner"] is None:
+            raise UserError(f"{path} holds a learner of your own. Pass it as `learner`.")
+        learner = migrations.stored_learner(version, header["learner"], header["settings"])
+    fields = header["spec"] | {name: jax.device_put(arrays.get(name)) for name in _SPEC_ARRAYS}
+    spec = Spec(**fields | {"obs_shape": tuple(fields["obs_shape"])})
+    sources = jax.eval_shape(lambda: Transitions.empty(spec, tuple(header["sources"])))
+    sources = sources.replace(
+        step=sources.step if "step" in header["sources_have"] else None,
+        ratio=sources.reward if "ratio" in header["sources_have"] else None,
+    )
+    seed, episodes, begun = header["progress"]
+    stepper = Stepper(learner, spec, sources, seed, episodes)
+    restore(stepper, version, storage.section(arrays, "['state']"))
+    offered = arrays["offered"].copy() if "offered" in arrays else None
+    return Contents(
+        stepper,
+        header["states"] and naming.from_json(header["states"]),
+        naming.from_json(header["actions"]),
+        Masks(arrays.get("declared"), offered),
+        begun,
+        _open_episodes(header["open"], arrays),
+    )
+
+
+def restore(stepper: Stepper, version: int, arrays: dict[str, Any]) -> None:
+    """Give `stepper` the state that these arrays held, with room for an episode."""
+    stepper.state = migrations.stored_state(version, stepper.learner, stepper.template(), arrays)
+    stepper.make_room(stepper.spec.horizon)
+
+
+def _open_episodes(listed: list[Any], arrays: dict[str, np.ndarray]) -> dict[EpisodeId, Episode]:
+    columns = [arrays[f"open_{name}"] for name in _EPISODE_LISTS]
+    entries = [iter(x.tolist() if x.ndim == 1 else x) for x in columns]
+    return {
+        name: Episode(
+            number, *([next(x) for _ in range(n)] for x, n in zip(entries, lengths, strict=True))
+        )
+        for name, number, *lengths in listed
+    }
+
+
+def _rebuilding_name(learner: Learner) -> str | None:
+    """None unless its name and settings give it back: a user's kernel, say, is not in them."""
+    if (name := catalog.learner_name(learner)) is None:
+        return None
+    try:
+        rebuilt = catalog.make_learner(name, **settings.plain(learner))
+    except UserError:
+        return None
+    return name if jax.tree.structure(rebuilt) == jax.tree.structure(learner) else None  # type: ignore[operator]
