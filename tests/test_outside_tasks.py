@@ -52,6 +52,24 @@ def test_the_dry_cliffs_policy_falls_off_the_slippery_one():
     assert value == pytest.approx(-678, abs=0.5)
 
 
+def test_masks_are_the_packages_own():
+    taxi = make_task("gymnasium", id="Taxi-v4", horizon=50, action_mask=True).target
+    env = gymnasium.make("Taxi-v4")
+    for seed in range(20):
+        state, info = env.reset(seed=seed)
+        assert taxi.spec.allowed[state].tolist() == info["action_mask"].tolist()
+    assert optimal_value(taxi) == pytest.approx(7.93, abs=1e-4)
+    assert taxi.spec.reward_bounds.tolist() == [-1, 20]
+
+    allowed = np.asarray(
+        make_task("gymnasium", id=SEPSIS, horizon=5, action_mask=True).target.allowed
+    )
+    listed = gymnasium.make(SEPSIS).unwrapped.dynamics["admissible_actions"]
+    assert [set(np.flatnonzero(row)) for row in allowed[:713]] == [*map(set, listed[:713])]
+    with pytest.raises(UserError, match=r"action_mask\(state\)"):
+        make_task("gymnasium", id="FrozenLake-v1", horizon=5, action_mask=True)
+
+
 @pytest.fixture(scope="module")
 def sepsis():
     return gymnasium_task(SEPSIS, sources=[{}], tolerant_from_sofa=8)

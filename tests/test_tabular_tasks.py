@@ -133,9 +133,47 @@ def test_arrays_with_a_source_by_stage(tmp_path):
     assert [float(mdp.optimal_value()) for mdp in pair_of(task)] == pytest.approx([3, 2])
 
 
+def test_arrays_with_masks_features_and_rewards_on_the_edge(tmp_path):
+    transitions, rewards = np.zeros((3, 2, 3)), np.full((3, 2, 3), -np.inf)
+    transitions[0, 0, 1:], rewards[0, 0, 1:] = (0.25, 0.75), (8, -4)
+    transitions[1:, 1, 0], rewards[1:, 1, 0] = 1, (2, -2)
+    known = {"allowed": transitions.any(-1), "features": np.arange(6).reshape(3, 2)}
+    target = write_task(tmp_path / "t.npz", transitions=transitions, rewards=rewards, **known)
+    sources = [write_task(tmp_path / "s.npz"), target]
+    task = make_task("arrays", target=target, sources=sources, horizon=2, reward_bounds=[-4, 8])
+    mdp = task.target
+    assert mdp.optimal_value() == pytest.approx(0.25 * (8 + 2) + 0.75 * (-4 - 2))
+    assert mdp.reward[0, 0, 0][mdp.probability[0, 0, 0] > 0].tolist() == [8, -4]
+    assert mdp.spec.features[2].tolist() == [4, 5]
+    assert task.sources.allowed.sum((1, 2)).tolist() == [6, 3]
+
+
+def test_rewards_that_may_be_by_step_or_on_the_edge_are_asked_about(tmp_path):
+    def value(rewards):
+        arrays = {"transitions": np.full((2, 2, 2), 0.5), "start": np.array([1, 0])}
+        path = write_task(tmp_path / "t.npz", rewards=rewards, **arrays)
+        return make_task("arrays", target=path, horizon=2).target.optimal_value()
+
+    rewards = np.arange(8).reshape(2, 2, 2)
+    assert value(rewards[None]) == 2.5 + (2.5 + 6.5) / 2
+    assert value(rewards[..., None]) == 1 + (5 + 7) / 2
+    with pytest.raises(UserError, match=r"may be \[S, A, S\] or \[H, S, A\]"):
+        value(rewards)
+
+
+LACKS_ONE = np.full((3, 3, 3), 1 / 3) * (np.arange(9).reshape(3, 3, 1) != 1)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"transitions": np.full((2, 3, 3), 1 / 3)}, r"is \[A, S, S\].*swapaxes"),
+        ({"transitions": np.full((3, 3, 2), 1 / 3)}, r"is \[S, S, A\].*swapaxes"),
+        ({"transitions": LACKS_ONE, "allowed": LACKS_ONE.any(-1).T}, r"is \[A, S, S\]"),
+        ({"transitions": LACKS_ONE}, r"transitions\[0, 1\] sums to 0.*allowed"),
+        ({"rewards": np.zeros((2, 3, 3))}, "actions come first"),
+        ({"allowed": np.array([[1, 1], [0, 0], [1, 0]])}, "State 1 has no allowed action"),
+        ({"features": np.zeros((2, 2))}, "features has shape"),
         ({"transitions": np.full((3, 2, 3), 0.3)}, r"transitions\[0, 0\] sums to 0.9"),
         ({"start": np.array([1.5, -0.5, 0])}, r"start\[1\] is a negative"),
         ({"rewards": np.array([[0, 1], [0, np.nan], [3, 0]])}, r"rewards\[1, 1\] is not finite"),

@@ -14,6 +14,7 @@ class EdgeTable(NamedTuple):
     terminated: np.ndarray  # [S, A, K]
     start: np.ndarray  # [S]
     features: np.ndarray | None  # [S, d]
+    allowed: np.ndarray | None  # [S, A]
 
     def to_mdp(self, horizon: int, width: int, reward_bounds: tuple[float, float]) -> TabularMDP:
         """With `width` edges for each pair, which a target and its sources must share."""
@@ -28,6 +29,7 @@ class EdgeTable(NamedTuple):
             padded(self.reward),
             self.start / self.start.sum(),
             padded(self.terminated),
+            self.allowed,
             reward_bounds=reward_bounds,
             features=self.features,
         )

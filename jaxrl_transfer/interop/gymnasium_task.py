@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core import sizes
+from jaxrl_transfer.core.data import Spec, checked_mask, stack
 from jaxrl_transfer.core.errors import UserError, missing_extra
 from jaxrl_transfer.core.protocols import FixedTask, Task
 from jaxrl_transfer.core.pytree import setting
@@ -28,10 +29,14 @@ class GymnasiumTask(Task):
         None, doc="Arguments of gymnasium.make for the target.", static=True
     )
     sources: tuple[dict[str, Any], ...] = setting((), doc="The same for each source.", static=True)
+    action_mask: bool = setting(
+        False, doc="Forbid what Taxi's mask, or ICU-Sepsis, calls inadmissible.", static=True
+    )
 
     def load(self) -> FixedTask:
         tables = [self._table(arguments) for arguments in (self.target or {}, *self.sources)]
         pairs = tables[0].successor.shape[:2]
+        sizes.check_spec(Spec(self.horizon, pairs[1], pairs[0]))
         for arguments, table in zip(self.sources, tables[1:], strict=True):
             if table.successor.shape[:2] != pairs:
                 raise UserError(
@@ -49,9 +54,9 @@ class GymnasiumTask(Task):
             if (arguments.get("max_episode_steps") or self.horizon) < self.horizon:
                 raise UserError("the task's horizon is the time limit; set that instead")
             if self.id.startswith(icu_sepsis.ID_PREFIX):
-                return icu_sepsis.edge_table(self.id, **arguments)
+                return icu_sepsis.edge_table(self.id, self.action_mask, **arguments)
             with _make(self.id, arguments) as env:
-                table = _toy_text_table(env)
+                table = _toy_text_table(env, self.action_mask)
                 _check_numbers(table)
                 _check_steps(table, env)
             return table
@@ -69,7 +74,7 @@ def _make(name: str, arguments: Mapping[str, Any]) -> Any:
     return gymnasium.make(name, **{"disable_env_checker": True, **arguments})
 
 
-def _toy_text_table(env: Any) -> EdgeTable:
+def _toy_text_table(env: Any, masked: bool) -> EdgeTable:
     """Edges are kept as listed: a successor may repeat, with another reward."""
     inner = env.unwrapped
     if not (hasattr(inner, "P") and hasattr(inner, "initial_state_distrib")):
@@ -82,7 +87,12 @@ def _toy_text_table(env: Any) -> EdgeTable:
     if env.observation_space.start or env.action_space.start:
         raise UserError("its states and actions must count from 0")
     states, actions = int(env.observation_space.n), int(env.action_space.n)
-    lists = [inner.P[state][action] for state in range(states) for action in range(actions)]
+    sizes.check_product(sizes.MOST_PAIRS, states=states, actions=actions)
+    allowed = _allowed(inner, states, actions) if masked else None
+    read = np.broadcast_to(np.arange(actions), (states, actions))
+    if allowed is not None:  # P need not list a forbidden action, so another's edges stand in
+        read = np.where(allowed, read, allowed.argmax(1, keepdims=True))
+    lists = [inner.P[state][action] for state, row in enumerate(read.tolist()) for action in row]
     edges = np.zeros((len(lists), max(map(len, lists)), 4))
     for row, listed in zip(edges, lists, strict=True):
         row[: len(listed)] = listed
@@ -90,9 +100,15 @@ def _toy_text_table(env: Any) -> EdgeTable:
         edges.reshape(states, actions, -1, 4), -1, 0
     )
     start = np.asarray(inner.initial_state_distrib, float)
-    return EdgeTable(
-        successor.astype(int), probability, reward, terminated > 0, start, _coordinates(inner)
-    )
+    ends, features = terminated > 0, _coordinates(inner)
+    return EdgeTable(successor.astype(int), probability, reward, ends, start, features, allowed)
+
+
+def _allowed(inner: Any, states: int, actions: int) -> np.ndarray:
+    if not callable(getattr(inner, "action_mask", None)):
+        raise UserError("action_mask = true needs a method action_mask(state), as Taxi has")
+    masks = np.array([inner.action_mask(state) for state in range(states)])
+    return np.asarray(checked_mask(masks, states, actions))
 
 
 def _coordinates(inner: Any) -> np.ndarray | None:
@@ -128,8 +144,8 @@ def _check_numbers(table: EdgeTable) -> None:
 def _check_steps(table: EdgeTable, env: Any) -> None:
     """A wrapper or an overridden `step` can make the table describe some other task."""
     state, _ = env.reset(seed=0)
-    actions = np.random.default_rng(0).integers(table.successor.shape[1], size=TRIAL_STEPS)
-    for action in actions.tolist():
+    for scores in np.random.default_rng(0).random((TRIAL_STEPS, table.successor.shape[1])):
+        action = int((scores + (0 if table.allowed is None else table.allowed[state])).argmax())
         following, reward, terminated, truncated, _ = env.step(action)
         pair = state, action
         listed = (table.successor[pair] == following) & (table.terminated[pair] == terminated)

@@ -19,11 +19,12 @@ DOSES = 5
 
 
 def edge_table(
-    name: str, /, tolerant_from_sofa: float | None = None, **arguments: Any
+    name: str, masked: bool, /, tolerant_from_sofa: float | None = None, **arguments: Any
 ) -> EdgeTable:
     """The published model.
 
     Args:
+        masked: Whether only the admissible actions are allowed.
         tolerant_from_sofa: In states whose SOFA score is at least this, each dose acts like the
             level below it. The package ships one task; this makes a second.
     """
@@ -41,10 +42,11 @@ def edge_table(
         raise missing_extra("icu-sepsis") from None
     inner: Any = gymnasium.make(name, **arguments).unwrapped
     transitions, rewards = inner.dynamics["tx_mat"], inner.dynamics["r_mat"]
+    admissible = np.ones(transitions.shape[:2], bool)
+    for state, listed in enumerate(inner.dynamics["admissible_actions"][:DEATH]):
+        admissible[state] = np.isin(np.arange(DOSES**2), listed)
     if strategy == "terminate":
-        for state, admissible in enumerate(inner.dynamics["admissible_actions"][:DEATH]):
-            barred = np.setdiff1d(np.arange(DOSES**2), admissible)
-            transitions[state, barred] = np.arange(len(transitions)) == DEATH
+        transitions[~admissible] = np.arange(len(transitions)) == DEATH
     if tolerant_from_sofa is not None:
         least = settings.checked(tolerant_from_sofa, float, "tolerant_from_sofa")
         lower = np.maximum(np.arange(DOSES) - 1, 0)
@@ -61,4 +63,5 @@ def edge_table(
         successor >= DEATH,
         inner.dynamics["d_0"],
         inner.state_cluster_centers,
+        admissible if masked else None,
     )
