@@ -13,7 +13,8 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from jaxrl_transfer import Spec, UserError, make_learner, make_source, run_sweep
-from jaxrl_transfer.logs.log import read_log, to_rows
+from jaxrl_transfer.logs.log import read_log
+from jaxrl_transfer.logs.rows import to_rows
 from jaxrl_transfer.logs.source import collect_logs, save_log
 from jaxrl_transfer.loop.run import Run
 from jaxrl_transfer.testing import tiny_task
@@ -58,6 +59,7 @@ SAVED = {
     "thousands spaces": SEMICOLONS.replace("-1250", "\u22121\u00a0250"),
     "thousands commas": CLEAN.replace("-1250.25", '"-1,250.25"'),
     "quoted decimal commas": CLEAN.replace("0.5", '"0,5"').replace("-1250.25", '"-1250,25"'),
+    "accounts": CLEAN.replace("-1250.25", '"($1,250.25)"').replace("0.5", "$0.50"),
     "tabs": CLEAN.replace(",", "\t"),
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16 with tabs": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),

@@ -163,7 +163,7 @@ NAMES = {"home": "=1+1", "town": r"$\bad$ [/b]", "ferry": "<b>"}
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     OLD.replace(NAMES).to_csv("old.csv", index=False)
-    NEW.replace(NAMES).assign(done=0).to_csv("new.csv", index=False, sep=";", encoding="utf-16")
+    NEW.replace(NAMES).assign(note=0).to_csv("new.csv", index=False, sep=";", encoding="utf-16")
     return tmp_path
 
 
@@ -180,7 +180,7 @@ def test_commands_write_the_users_names_as_text(files, capsys):
     assert command("shift", "old.csv", "new.csv", "--out", ".") == 0
     assert command(*FIT, "--start", "=1+1") == 0
     printed = capsys.readouterr().out
-    assert "1 changed, 1 same, 2 unsure" in printed and "ignored columns 'done'" in printed
+    assert "1 changed, 1 same, 2 unsure" in printed and "ignored columns 'note'" in printed
     for name in ("shift.csv", "policy.csv", "values.csv", "more-data.csv"):
         assert "'=1+1," in (files / name).read_text()
     assert "0,'=1+1,<b>," in (files / "policy.csv").read_text()

@@ -13,14 +13,20 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from jaxrl_transfer.core.errors import UserError
-from jaxrl_transfer.logs.table import REQUIRED, LogTable, Origin, column_name, find_columns
+from jaxrl_transfer.logs.columns import (
+    FEWEST_COLUMNS,
+    MOST_TITLE_ROWS,
+    Columns,
+    find_columns,
+    header_score,
+)
+from jaxrl_transfer.logs.table import LogTable, Origin
 
-DELIMITERS = ",;\t|"
-MOST_TITLE_ROWS = 100
+DELIMITERS = ",;\t| "
 HEAD_BYTES = 2**20
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     encoding: str
     delimiter: str
     header: list[str]
@@ -28,46 +34,50 @@ class Layout(NamedTuple):
     width: int  # cells in the first row of data, which may have more separators than the header
 
 
-def read_csv(path: Path) -> LogTable:
+def read_csv(path: Path, chosen: Columns) -> LogTable:
     """Cells stay text, so a state named NA is a state. Only rows with no content are left out."""
-    layout = _layout(path)
-    positions = find_columns(f"{path}, row {layout.header_row},", layout.header)
+    dialect = _dialect(path, chosen)
+    roles = find_columns(f"{path}, row {dialect.header_row},", dialect.header, chosen)
+    wanted = sorted({place for places in roles.values() for place in places})
+    dialect = dialect._replace(width=max(dialect.width, wanted[-1] + 1))
     try:
-        table, rows = _read_cells(path, layout, list(positions.values()))
+        table, rows = _read_cells(path, dialect, wanted)
     except (UnicodeError, pa.ArrowInvalid) as error:
         raise UserError(f"Cannot read {path} as CSV: {error}.") from None
     origin = Origin(str(path), lambda index: f"row {rows[index]}")
-    columns = zip(positions, table.columns, strict=True)
-    return LogTable(
-        origin,
-        {name: _as_text(origin, name, cells) for name, cells in columns},
-        tuple(x for i, x in enumerate(layout.header) if x.strip() and i not in positions.values()),
-        usual_mark="," if layout.delimiter == ";" else ".",
+    columns = zip(wanted, table.columns, strict=True)
+    cells = {place: _as_text(origin, dialect.header[place], x) for place, x in columns}
+    return LogTable.of(
+        origin, dialect.header, roles, cells, "," if dialect.delimiter == ";" else "."
     )
 
 
-def _layout(path: Path) -> Layout:
-    """The header is the row that names the most log columns, under any delimiter."""
+def _dialect(path: Path, chosen: Columns) -> Dialect:
+    """The header is the row that is most like one, under any delimiter."""
     with pa.input_stream(path) as file:
         head = file.read(HEAD_BYTES)
     encoding = json.detect_encoding(head)
     text = head.decode(encoding, "replace")
     lines = list(itertools.islice(io.StringIO(text, newline=None), MOST_TITLE_ROWS + 2))
 
-    def score(candidate: tuple[int, str]) -> int:
+    def score(candidate: tuple[int, str]) -> tuple[int, int]:
         row, delimiter = candidate
-        return len({column_name(cell) for cell in _split(lines[row], delimiter)} - {None})
+        known, width = header_score(_split(lines[row], delimiter), chosen)
+        if delimiter != " ":
+            return known, width
+        # Titles have spaces too, so they separate only in a file that has nothing else.
+        return (0, 0) if set(DELIMITERS[:-1]) & set(lines[-1] + lines[row]) else (known, 0)
 
     best = max(itertools.product(range(len(lines)), DELIMITERS), key=score, default=None)
-    if best is None or not score(best):
-        raise UserError(f"{path} has no header row. A log's columns are {', '.join(REQUIRED)}.")
+    if best is None or not any(score(best)):
+        raise UserError(f"{path} has no header row, such as state,action,reward,next_state.")
     row, delimiter = best
+    lines[row] = lines[row].removeprefix("#")  # as `numpy.savetxt` writes it
     records = csv.reader(lines[row:], delimiter=delimiter, skipinitialspace=True)
     header = next(records)
     last_header_line = row + records.line_num
-    width = len(next((cells for cells in records if len(cells) >= len(REQUIRED)), header))
-    needed = 1 + max(i for i, cell in enumerate(header) if column_name(cell))
-    return Layout(encoding, delimiter, header, last_header_line, max(width, needed))
+    width = len(next((cells for cells in records if len(cells) >= FEWEST_COLUMNS), header))
+    return Dialect(encoding, delimiter, header, last_header_line, width)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -77,10 +87,10 @@ def _split(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def _read_cells(path: Path, layout: Layout, wanted: list[int]) -> tuple[pa.Table, np.ndarray]:
+def _read_cells(path: Path, dialect: Dialect, wanted: list[int]) -> tuple[pa.Table, np.ndarray]:
     """The wanted columns as bytes, and the row number of each of their rows."""
-    names = [str(position) for position in range(layout.width)]
-    named = 1 + max(i for i, cell in enumerate(layout.header) if cell.strip())
+    names = [str(position) for position in range(dialect.width)]
+    named = 1 + max(i for i, cell in enumerate(dialect.header) if cell.strip())
     uneven: dict[int, str] = {}
 
     def set_aside(row: pyarrow.csv.InvalidRow) -> str:
@@ -94,12 +104,12 @@ def _read_cells(path: Path, layout: Layout, wanted: list[int]) -> tuple[pa.Table
             path,
             pyarrow.csv.ReadOptions(
                 use_threads=False,  # with threads, uneven rows come without their numbers
-                skip_rows=layout.header_row,
+                skip_rows=dialect.header_row,
                 column_names=names,
-                encoding=layout.encoding.removesuffix("-sig"),
+                encoding=dialect.encoding.removesuffix("-sig"),
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=layout.delimiter,
+                delimiter=dialect.delimiter,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
@@ -113,13 +123,13 @@ def _read_cells(path: Path, layout: Layout, wanted: list[int]) -> tuple[pa.Table
     for batch in reader:
         batches.append(batch.select(wanted))
         blank.append(_all_blank(batch.columns, len(batch)))
-        overflowing.append(~_all_blank(batch.columns[len(layout.header) :], len(batch)))
+        overflowing.append(~_all_blank(batch.columns[len(dialect.header) :], len(batch)))
         spans_lines |= any(map(_has_line_break, batch.columns))
     table = pa.Table.from_batches(batches, pa.schema([schema[i] for i in wanted]))
     if spans_lines or any("\n" in text or "\r" in text for text in uneven.values()):
-        _check_quotes(path, layout)
+        _check_quotes(path, dialect)
 
-    first = layout.header_row + 1
+    first = dialect.header_row + 1
     rows = np.arange(first, first + len(table) + len(uneven))
     rows = np.delete(rows, np.fromiter(uneven, int) - first)
     for row in rows[np.concatenate([np.zeros(0, bool), *overflowing])][:1]:
@@ -129,10 +139,10 @@ def _read_cells(path: Path, layout: Layout, wanted: list[int]) -> tuple[pa.Table
 
     evened = {}
     for row, text in uneven.items():
-        cells = _split(text, layout.delimiter)
+        cells = _split(text, dialect.delimiter)
         if any(cell.strip() for cell in cells[named:]):
             raise _overflow(path, row)
-        if text.strip(f'{layout.delimiter} \t"'):
+        if text.strip(f'{dialect.delimiter} \t"'):
             evened[row] = [cells[i] if i < len(cells) else "" for i in wanted]
     if evened:
         added = pa.table(list(map(list, zip(*evened.values(), strict=True))), table.column_names)
@@ -155,13 +165,13 @@ def _has_line_break(cells: pa.Array) -> bool:
     return b"\n" in content or b"\r" in content
 
 
-def _check_quotes(path: Path, layout: Layout) -> None:
+def _check_quotes(path: Path, dialect: Dialect) -> None:
     """A cell may span lines, but a quote that is never closed would swallow the rows below it."""
-    row = layout.header_row
-    with io.TextIOWrapper(pa.input_stream(path), layout.encoding, "replace", newline="") as file:
+    row = dialect.header_row
+    with io.TextIOWrapper(pa.input_stream(path), dialect.encoding, "replace", newline="") as file:
         lines = itertools.islice(file, row, None)
         try:
-            for _ in csv.reader(lines, delimiter=layout.delimiter, strict=True):
+            for _ in csv.reader(lines, delimiter=dialect.delimiter, strict=True):
                 row += 1
         except csv.Error:
             raise UserError(f'{path}, row {row + 1}: a quote (") is not closed.') from None

@@ -1,108 +1,152 @@
 """Each form that a log may take, read into a `LogTable`."""
 
 import csv
-import json
+import warnings
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet
+import pyarrow.dataset
+import pyarrow.json
 
-from jaxrl_transfer.core.errors import UserError, missing_extra
-from jaxrl_transfer.envs.arrays import MOST_BYTES
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.logs import minari_data
+from jaxrl_transfer.logs.columns import MOST_TITLE_ROWS, Columns, find_columns, header_score
 from jaxrl_transfer.logs.delimited import read_csv
-from jaxrl_transfer.logs.table import LogTable, Origin, column_name, find_columns
+from jaxrl_transfer.logs.names import natural_order, tidy_name
+from jaxrl_transfer.logs.table import LogTable, Origin
 
-MINARI_PREFIX = "minari:"
+MOST_UNPACKED = {".npz": 4 * 2**30, ".xlsx": 2**30, ".xlsm": 2**30}
+"""Bytes that an archive may unpack to. Reading takes a few times that."""
+_UNREADABLE = (OSError, ValueError, KeyError, EOFError, SyntaxError, csv.Error, zlib.error)
 
 
-def read_table(log: Any) -> LogTable:
+def read_table(log: Any, chosen: Columns) -> LogTable:
     """From a path, "minari:ID", a DataFrame or a MinariDataset."""
     if isinstance(log, pd.DataFrame):
-        return _from_columns(Origin("The DataFrame"), log.items())
+        frame = log.reset_index(allow_duplicates=True) if all(log.index.names) else log
+        return _from_columns(Origin("The DataFrame"), frame, lambda x: frame.iloc[:, x], chosen)
     if hasattr(log, "iterate_episodes"):
-        return _from_minari(log)
+        origin, columns = minari_data.dataset_columns(log)
+        return _from_columns(origin, columns, list(columns.values()).__getitem__, {})
     if not isinstance(log, str | Path):
         raise UserError(f"A log is a path, a DataFrame or a Minari dataset, not {type(log)}.")
     path = Path(log).expanduser()
     try:
-        return _from_path(path)
+        return _from_path(path, chosen)
     except UserError:
         raise
-    except (OSError, ValueError, KeyError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
+    except (*_UNREADABLE, zipfile.BadZipFile, pa.ArrowException) as error:
         raise UserError(f"Cannot read {path}: {str(error).rstrip('.')}.") from None
 
 
-def _from_path(path: Path) -> LogTable:
-    # A sweep file has put its own folder in front of the id.
-    _, prefixed, minari_id = f"/{path.as_posix()}".rpartition(f"/{MINARI_PREFIX}")
-    if prefixed:
-        return _from_minari_folder(_minari().storage.get_dataset_path(minari_id))
+def _from_path(path: Path, chosen: Columns) -> LogTable:
+    if folder := minari_data.dataset_folder(path):
+        return read_table(minari_data.open_dataset(folder), chosen)
     if path.is_dir():
-        return _from_minari_folder(path)
+        return _from_dataset(path, _parquet_folder(path), chosen)
+    book, _, sheet = path.name.partition("#")
     if not path.exists():
+        if sheet and book.lower().endswith((".xlsx", ".xlsm")):
+            return _from_workbook(path.with_name(book), chosen, sheet)
         raise UserError(f"{path} does not exist.")
-    match path.suffix.lower():
+    match Path(path.name.lower().removesuffix(".gz")).suffix:
         case ".parquet" | ".pq":
-            return _from_parquet(path)
+            return _from_dataset(path, pyarrow.dataset.dataset(path), chosen)
+        case ".feather" | ".arrow":
+            return _from_dataset(path, pyarrow.dataset.dataset(path, format="feather"), chosen)
+        case ".jsonl" | ".ndjson" | ".json":
+            table = pyarrow.json.read_json(path)
+            return _from_columns(Origin(str(path)), table.column_names, table.column, chosen)
         case ".npz":
-            return _from_npz(path)
-        case ".xlsx" | ".xls" | ".ods" | ".numbers":
-            raise UserError(f'{path} is a workbook. Save its sheet as "CSV UTF-8".')
-    return read_csv(path)
+            _check_size(path)
+            with np.load(path, allow_pickle=False) as file:
+                return _from_columns(Origin(str(path)), file, lambda x: file[file.files[x]], chosen)
+        case ".xlsx" | ".xlsm":
+            return _from_workbook(path, chosen)
+        case ".xls" | ".xlsb" | ".ods" | ".numbers":
+            raise UserError(f'{path} cannot be read. Save its sheet as .xlsx or as "CSV UTF-8".')
+    return read_csv(path, chosen)
 
 
-def _from_parquet(path: Path) -> LogTable:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        headers = file.schema_arrow.names
-        columns = [(x, file.read([x]).column(0) if column_name(x) else None) for x in headers]
-    return _from_columns(Origin(str(path)), columns)
+def _parquet_folder(folder: Path) -> pyarrow.dataset.Dataset:
+    files = [x for x in folder.rglob("[!._]*") if x.suffix in (".parquet", ".pq") and x.is_file()]
+    if not files:
+        raise UserError(f"{folder} holds no Parquet files, and is not a local Minari dataset.")
+    names = sorted(map(str, files), key=natural_order)
+    options = {"partitioning": "hive", "partition_base_dir": str(folder)}
+    first = pyarrow.dataset.dataset(names, **options)
+    # Its schema is the first file's, which may lack a column or hold only whole rewards.
+    schemas = [first.schema, *(file.physical_schema for file in first.get_fragments())]
+    schema = pa.unify_schemas(schemas, promote_options="permissive")
+    return pyarrow.dataset.dataset(names, schema, **options)
 
 
-def _from_npz(path: Path) -> LogTable:
+def _from_dataset(path: Path, dataset: pyarrow.dataset.Dataset, chosen: Columns) -> LogTable:
+    names = dataset.schema.names
+    return _from_columns(
+        Origin(str(path)), names, lambda x: dataset.to_table([names[x]])[0], chosen
+    )
+
+
+def _from_workbook(path: Path, chosen: Columns, name: str | None = None) -> LogTable:
+    _check_size(path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of styles and extensions, which hold no data
+        with pd.ExcelFile(path, "openpyxl") as book:
+            name, row = _find_header(path, book, [name] if name else book.sheet_names, chosen)
+            sheet = book.parse(name, header=None, dtype=object, na_filter=False)
+    headers, body = sheet.iloc[row], sheet[row + 1 :]
+    body = body[body.map(lambda cell: bool(str(cell).strip())).any(axis=1)]
+    origin = Origin(f"{path}, sheet {name!r}", lambda index: f"row {body.index[index] + 1}")
+    return _from_columns(origin, headers, lambda x: body.iloc[:, x], chosen)
+
+
+def _find_header(path: Path, book: Any, sheets: list[str], chosen: Columns) -> tuple[str, int]:
+    """The one sheet that holds a log, and its header's row."""
+    scores = {}
+    for sheet in sheets:
+        top = book.parse(sheet, header=None, nrows=MOST_TITLE_ROWS + 1, na_filter=False)
+        rows = [header_score(cells, chosen) for cells in top.to_numpy()]
+        if rows:
+            scores[sheet] = max(rows), rows.index(max(rows))
+    if not scores:
+        raise UserError(f"{path} has no header row, such as state, action, reward, next_state.")
+    best = max(scores, key=lambda sheet: scores[sheet][0])
+    if len(logs := [x for x in scores if scores[x][0][0] >= 3]) > 1:
+        raise UserError(
+            f"{path} has a log in each of the sheets {', '.join(map(repr, logs))}. "
+            f'Choose one, as in "{path}#{logs[0]}".'
+        )
+    return best, scores[best][1]
+
+
+def _check_size(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
-        if (size := sum(member.file_size for member in archive.infolist())) > MOST_BYTES:
-            raise UserError(
-                f"{path} unpacks to {size / 2**30:.1f} GB; the limit is {MOST_BYTES >> 30}."
-            )
-    with np.load(path, allow_pickle=False) as file:
-        columns = [(name, file[name] if column_name(name) else None) for name in file.files]
-    return _from_columns(Origin(str(path)), columns)
+        size = sum(member.file_size for member in archive.infolist())
+    if size > (most := MOST_UNPACKED.get(path.suffix.lower(), 2**30)):
+        raise UserError(f"{path} unpacks to {size / 2**30:.1f} GB; the limit is {most >> 30}.")
 
 
-def _from_columns(origin: Origin, given: Iterable[tuple[Any, Any]]) -> LogTable:
-    """From (header, values). A state column that holds vectors becomes one for each entry."""
-    headers: list[str] = []
-    cells: list[Any] = []
-    for header, values in given:
-        name = column_name(header)
+def _from_columns(
+    origin: Origin, names: Iterable[Any], column: Callable[[int], Any], chosen: Columns
+) -> LogTable:
+    """From headers, and a function that reads the column at a position."""
+    headers = [str(name) for name in names]
+    roles = find_columns(origin.name, headers, chosen)
+    cells = {}
+    for place in sorted({place for places in roles.values() for place in places}):
         try:
-            column = _to_arrow(values) if name else None
-        except pa.ArrowException as error:
-            raise UserError(f"{origin.name}, column {name!r} cannot be read: {error}.") from None
-        if column is not None and name in ("state", "next_state") and _holds_lists(column):
-            entries = _entries(origin, name, column)
-            headers += [f"{name}_{index}" for index in range(len(entries))]
-            cells += entries
-        else:
-            headers.append(str(header))
-            cells.append(column)
-    positions = find_columns(origin.name, headers)
-    columns = {name: cells[position] for name, position in positions.items()}
-    for name, column in columns.items():
-        if len(column) != len(columns["reward"]):
-            raise UserError(
-                f"{origin.name}: column {name!r} has {len(column)} rows, "
-                f"but 'reward' has {len(columns['reward'])}."
-            )
-    ignored = tuple(x for position, x in enumerate(headers) if position not in positions.values())
-    return LogTable(origin, columns, ignored)
+            cells[place] = _to_arrow(column(place))
+        except (pa.ArrowException, OverflowError) as error:
+            message = f"{origin.name}, column {headers[place]!r} cannot be read: {error}."
+            raise UserError(message) from None
+    return LogTable.of(origin, headers, roles, cells)
 
 
 def _to_arrow(values: Any) -> pa.ChunkedArray:
@@ -112,76 +156,13 @@ def _to_arrow(values: Any) -> pa.ChunkedArray:
         values = np.atleast_1d(values.astype(str) if values.dtype.kind == "S" else values)
         if values.ndim > 1:
             size = int(np.prod(values.shape[1:]))
+            if not size:
+                raise pa.ArrowInvalid(f"its shape is {list(values.shape)}")
             return pa.chunked_array([pa.FixedSizeListArray.from_arrays(values.ravel(), size)])
-    elif values.dtype == object and not values.map(type).isin([list, np.ndarray]).any():
-        values = values.map(str, na_action="ignore")  # mixed kinds of name, or tuples
+    elif values.dtype == object:
+        kinds = values.map(type)
+        if kinds.isin([tuple]).any():
+            values = values.map(tidy_name, na_action="ignore")
+        elif not kinds.isin([list, np.ndarray, dict]).any():
+            values = values.map(str, na_action="ignore")  # mixed kinds of name
     return pa.chunked_array(pa.table({"cells": pa.array(values)}).column(0))
-
-
-def _holds_lists(column: pa.ChunkedArray) -> bool:
-    return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def _entries(origin: Origin, name: str, column: pa.ChunkedArray) -> list[pa.ChunkedArray]:
-    sizes = pc.list_value_length(column).fill_null(0).to_numpy()
-    size = sizes.max(initial=1)
-    if (short := sizes < size).any():
-        raise origin.error(short.argmax(), name, f"it has fewer than the {size} entries of others")
-    return [pc.list_element(column, index) for index in range(size)]
-
-
-def _minari() -> Any:
-    try:
-        import minari
-    except ImportError:
-        raise missing_extra("minari") from None
-    return minari
-
-
-def _from_minari_folder(folder: Path) -> LogTable:
-    data = folder / "data" if (folder / "data").is_dir() else folder
-    if not (data / "metadata.json").is_file():
-        raise UserError(f"{folder} is not a log file, nor the folder of a local Minari dataset.")
-    # Without them, Minari would import and run the environment that the file names.
-    if not {"observation_space", "action_space"} <= set(
-        json.loads((data / "metadata.json").read_bytes())
-    ):
-        raise UserError(f"The Minari dataset in {folder} does not list its spaces.")
-    return _from_minari(_minari().MinariDataset(data))
-
-
-def _from_minari(dataset: Any) -> LogTable:
-    name = f"Minari dataset {dataset.id}"
-    parts = []
-    for episode in dataset.iterate_episodes():
-        states, steps = episode.observations, len(episode.rewards)
-        if isinstance(states, Mapping | tuple) or isinstance(episode.actions, Mapping | tuple):
-            raise UserError(f"{name} has nested observations or actions. Flatten them first.")
-        if len(states) != steps + 1:
-            raise UserError(
-                f"{name}, episode {episode.id} has {len(states)} observations for {steps} steps. "
-                "It needs one more than steps, so that the last step has a next state."
-            )
-        part = {
-            "episode": np.full(steps, episode.id),
-            "step": np.arange(steps),
-            "state": states[:-1],
-            "action": episode.actions,
-            "reward": episode.rewards,
-            "next_state": states[1:],
-            "terminated": episode.terminations,
-            "truncated": episode.truncations,
-        }
-        for column, values in part.items():
-            if len(values) != steps:
-                raise UserError(
-                    f"{name}, episode {episode.id} has {len(values)} entries of {column!r} "
-                    f"for {steps} rewards."
-                )
-        parts.append(part)
-    if not parts:
-        raise UserError(f"{name} has no episodes.")
-    columns = {column: np.concatenate([part[column] for part in parts]) for column in parts[0]}
-    ids, step = columns["episode"], columns["step"]
-    origin = Origin(name, lambda row: f"episode {ids[row]}, step {step[row]}")
-    return _from_columns(origin, columns.items())

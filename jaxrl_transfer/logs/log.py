@@ -1,21 +1,24 @@
-"""Logs of transitions: read, checked, and turned into the rows that learners take."""
+"""The one way in: any form of log, read and checked. Nothing here needs JAX."""
 
 import dataclasses
-import re
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
-import jax
 import numpy as np
 import pandas as pd
 
-from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.logs import endings, names
+from jaxrl_transfer.logs.columns import Columns, checked_columns, letters
+from jaxrl_transfer.logs.episodes import Episodes, link_rows, take_order
 from jaxrl_transfer.logs.formats import read_table
-from jaxrl_transfer.logs.table import LogTable, Origin, tidy_name
+from jaxrl_transfer.logs.table import LogTable, Origin
+from jaxrl_transfer.logs.weights import take_weights
 
 States: TypeAlias = pd.Categorical | np.ndarray
 """[N] names as text, or vectors [N, d]."""
+
+_ON_ROWS = "state", "action", "reward", "next_state", "terminated", "first", "step", "weight"
+_OF_A_STEP = "action", "reward", "cost", "weight", "terminated", "truncated", "done", "not_done"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -23,9 +26,12 @@ class Log:
     """N checked rows, in the order of their file.
 
     Attributes:
-        step: From 0; None if the log has neither steps nor episodes.
-        marks_endings: Whether it has a `terminated` column.
         first: Mask of the rows that begin an episode.
+        step: From 0; None if the log has neither steps nor episodes.
+        weight: The visits that each row stands for, which may be fractions; None if one each.
+        marks_endings: Whether a column says where the task ended.
+        unfinished: The last rows of episodes, which are left out as they have no next state.
+        notes: What was read in a way that its author should know of.
         ignored: Headers of the columns that were not read.
     """
 
@@ -35,10 +41,13 @@ class Log:
     reward: np.ndarray
     next_state: States
     terminated: np.ndarray
-    marks_endings: bool
-    step: np.ndarray | None
     first: np.ndarray
-    ignored: tuple[str, ...]
+    step: np.ndarray | None = None
+    weight: np.ndarray | None = None
+    marks_endings: bool = True
+    unfinished: "Log | None" = None
+    notes: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -46,219 +55,217 @@ class Log:
     def __repr__(self) -> str:
         return f"<Log of {len(self):,} rows: {self.origin.name}>"
 
+    @property
+    def has_vectors(self) -> bool:
+        return isinstance(self.state, np.ndarray)
 
-def read_log(log: Any) -> Log:
-    """Read a CSV, Parquet or npz file, a DataFrame, or a Minari dataset (or "minari:ID").
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def noting(self, note: str) -> Self:
+        return self.replace(notes=(*self.notes, note))
+
+    def ending_at(self, rows: np.ndarray) -> Self:
+        """With these rows as terminations, on the evidence that episodes always stop there."""
+        if not rows.any():
+            return self
+        note = f"{rows.sum():,} rows are read as terminations, since episodes always stop there."
+        return self.replace(terminated=self.terminated | rows).noting(note)
+
+    def select(self, kept: np.ndarray) -> Self:
+        """The rows that this mask keeps, which name only their own states and actions."""
+        columns = {name: x[kept] for name in _ON_ROWS if (x := getattr(self, name)) is not None}
+        columns["action"] = columns["action"].remove_unused_categories()
+        if not self.has_vectors:
+            used = (columns[x].remove_unused_categories() for x in ("state", "next_state"))
+            columns["state"], columns["next_state"] = _on_same_names(*used)
+        return self.replace(origin=self.origin.among(kept), **columns)
+
+    def with_names(self) -> Self:
+        """With each distinct vector as a state of its own, named like "(3, 0)"."""
+        if not self.has_vectors:
+            return self
+        both = names.name_vectors(np.concatenate([self.state, self.next_state]))
+        return self.replace(
+            state=both[: len(self)],
+            next_state=both[len(self) :],
+            unfinished=self.unfinished and self.unfinished.with_names(),
+        )
+
+    def with_vectors(self) -> Self:
+        """With names that spell numbers as vectors. Other names stay."""
+        state: Any = self.state
+        if self.has_vectors or (table := names.coordinates(state.categories)) is None:
+            return self
+        return self.replace(
+            state=table.astype(np.float32)[state.codes],
+            next_state=table.astype(np.float32)[self.next_state.codes],  # type: ignore[union-attr]
+            unfinished=self.unfinished and self.unfinished.with_vectors(),
+        )
+
+    def pair_codes(self) -> np.ndarray:
+        """[N] equal where the state and action are."""
+        state: Any = self.with_names().state
+        pair = state.codes.astype(np.int64) * len(self.action.categories) + self.action.codes
+        return pair if pair.max() < len(pair) else pd.factorize(pair)[0]
+
+
+def read_log(log: Any, columns: Columns | None = None) -> Log:
+    """Read a file, a folder of Parquet files, a DataFrame, or a Minari dataset (or "minari:ID").
 
     Raises `UserError`, with the file, row and column, for anything that cannot be used.
+
+    Args:
+        columns: The header, or headers, of each role that the log does not name as usual.
     """
     if isinstance(log, Log):
         return log
-    table = read_table(log)
-    rows = len(table.columns["reward"])
-    if not rows:
-        raise UserError(f"{table.origin.name} has no rows below its header.")
-    state, next_state = _take_states(table)
-    action, reward = table.take_names("action"), table.take_numbers("reward").astype(np.float32)
-    marks_endings = "terminated" in table.columns
-    terminated, truncated = (
-        table.take_flags(name) if name in table.columns else np.zeros(rows, bool)
-        for name in ("terminated", "truncated")
-    )
-    step = _take_steps(table) if "step" in table.columns else None
-    if "episode" in table.columns:
-        step, first = _follow_episodes(table, step, state, next_state, terminated | truncated)
-    else:
-        first = np.zeros(rows, bool) if step is None else step == min(step.min(), 1)
-    if step is not None and first.any() and step[first].min() == 1:  # counted from 1
-        step = step - 1
-    return Log(
-        table.origin,
-        state,
-        action,
-        reward,
-        next_state,
-        terminated,
-        marks_endings,
-        step,
-        first,
-        table.ignored,
-    )
+    chosen = checked_columns(columns)
+    table = read_table(log, chosen)
+    found = _with_next_states(table) if table.has("next_state") else _from_next_rows(table)
+    if found.step is not None and found.first.any() and found.step[found.first].min() == 1:
+        found = found.replace(step=found.step - 1)  # it counts from 1
+        if (cut := found.unfinished) and cut.step is not None:
+            found = found.replace(unfinished=cut.replace(step=cut.step - 1))
+    if found.weight is not None and not found.weight.all():
+        found = found.select(found.weight > 0)
+    if not len(found):
+        raise UserError(f"{table.origin.name} has no row with a next state.")
+    headers = table.origin.headers
+    for role in ("cost", "terminated", "truncated"):
+        if role in headers and (role == "cost" or letters(headers[role]) != role):
+            meaning = "a negative reward" if role == "cost" else repr(role)
+            found = found.noting(f"{headers[role]!r} is read as {meaning}.")
+    return found.replace(ignored=table.ignored)
 
 
-def _take_states(table: LogTable) -> tuple[States, States]:
-    if "state" in table.columns:
-        state, following = table.take_names("state"), table.take_names("next_state")
-        names = state.categories.union(following.categories, sort=False)
-        return state.set_categories(names), following.set_categories(names)
-    size = sum(name.startswith("state_") for name in table.columns)
-    vectors = np.empty((2, len(table.columns["reward"]), size), np.float32)
-    for index in range(size):
-        vectors[0, :, index] = table.take_numbers(f"state_{index}")
-        vectors[1, :, index] = table.take_numbers(f"next_state_{index}")
-    return vectors[0], vectors[1]
+def _with_next_states(table: LogTable) -> Log:
+    state, next_state = _take_states(table, "state", "next_state")
+    marks = endings.take_marks(table)
+    log = _take_rest(table, state, next_state, marks)
+    step, times = take_order(table)
+    episodes = None
+    if table.has("episode"):
+        episodes = link_rows(table, step, times, marks.ended)
+        episodes.check_states(state, next_state)
+        log = log.replace(step=episodes.step, first=episodes.first)
+    elif step is not None:
+        log = log.replace(step=step, first=step == min(step.min(), 1))
+    log = _weighted(log, table)
+    if marks.terminated is not None:
+        return log
+    return _with_endings(log, marks, None if episodes is None else episodes.last, next_state)
 
 
-def _take_steps(table: LogTable) -> np.ndarray:
-    step = table.take_numbers("step")
-    if (wrong := (step != np.floor(step)) | (step < 0) | (step >= 2**31)).any():
-        row = wrong.argmax()
-        raise table.origin.error(row, "step", f"{step[row]:g} is not a count of steps")
-    return step.astype(np.int32)
+def _from_next_rows(table: LogTable) -> Log:
+    """Each row's next state is the state of the next row of its episode."""
+    (state,) = _take_states(table, "state")
+    marks = None if table.has("episode") else endings.take_marks(table)
+    episodes = link_rows(table, *take_order(table), marks.ended if marks else None)
+    last = episodes.last
+    closing = _fill_closing_rows(table, episodes)
+    marks = marks or endings.take_marks(table)
+    if (ended := marks.ended) is not None:
+        early = ended[episodes.before] & ~closing[episodes.after]
+        episodes.refuse(early, "episode", lambda old, new: "it has already ended")
+    following = np.arange(table.rows)
+    following[episodes.before] = episodes.after
+    if closing.any():  # such a row's marks belong to the step that led to it
+        moved = (x if x is None else x | x[following] & closing[following] for x in marks)
+        marks = endings.Marks(*moved)
+    log = _take_rest(table, state, state[following], marks)
+    log = _weighted(log.replace(step=episodes.step, first=episodes.first), table)
+    unfinished, last = last & ~closing, last | closing[following]
+    if closing.any():
+        log, unfinished, last = log.select(~closing), unfinished[~closing], last[~closing]
+        marks = endings.Marks(*(x if x is None else x[~closing] for x in marks))
+    if marks.terminated is None and len(log):
+        log = _with_endings(log, marks, last, log.state if unfinished.any() else log.next_state)
+    if not (unfinished := unfinished & ~log.terminated).any():
+        return log
+    note = f"{unfinished.sum():,} last rows of episodes have no next state, and are left out."
+    return log.select(~unfinished).replace(unfinished=log.select(unfinished)).noting(note)
 
 
-def _follow_episodes(
-    table: LogTable, step: np.ndarray | None, state: States, next_state: States, ended: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's step, and a mask of first rows. Refuses an episode whose rows do not chain.
+def _fill_closing_rows(table: LogTable, episodes: Episodes) -> np.ndarray:
+    """[N] the last rows that only give the final state. Their empty cells are made readable."""
+    roles = [part for role in _OF_A_STEP for part in table.parts(role)]
+    paid = "cost" if table.has("cost") else "reward"
+    closing = episodes.last & table.blank(paid)
+    if (idle := episodes.last & ~closing & table.blank(table.parts("action")[0])).any():
+        closing |= idle & table.is_zero(paid)
+    if not len(episodes.before):
+        return np.zeros_like(closing)
+    for part in roles if closing.any() else ():
+        table.fill(part, closing, episodes.before[0])
+    return closing
 
-    Episodes may be interleaved and, if steps are given, in any order.
-    """
-    episode, ids = table.take_codes("episode")
-    order = np.argsort(
-        episode.astype(np.int64) << 31 | (0 if step is None else step), kind="stable"
-    )
-    continues = np.diff(episode[order]) == 0
-    before, after = order[:-1][continues], order[1:][continues]
-    first = np.ones(len(episode), bool)
-    first[after] = False
 
-    def refuse(wrong: np.ndarray, column: str, reason: Any) -> None:
-        if wrong.any():
-            earlier, row = before[wrong.argmax()], after[wrong.argmax()]
-            raise table.origin.error(
-                row,
-                column,
-                f"episode {ids[episode[row]]} does not chain: {reason(earlier, row)} "
-                f"in {table.origin.place(earlier)}",
-            )
-
-    if step is None:
-        position = np.arange(len(order))
-        steps = np.empty(len(order), np.int32)
-        steps[order] = position - np.maximum.accumulate(position * first[order])
-    else:
-        steps = step
-        wrong = steps[after] != steps[before] + 1
-        refuse(wrong, "step", lambda old, new: f"step {steps[new]} follows step {steps[old]}")
-    refuse(ended[before], "episode", lambda old, new: "it has already ended")
-    if isinstance(state, pd.Categorical):
-        refuse(
-            state.codes[after] != next_state.codes[before],  # type: ignore[union-attr]
-            "state",
-            lambda old, new: f"{state[new]!r} follows next_state {next_state[old]!r}",
+def _take_states(table: LogTable, *roles: str) -> list[States]:
+    """Numbers in several columns, or in arrays, are vectors. Anything else is a name."""
+    parts = [table.parts(role) for role in roles]
+    if len(parts[0]) != len(parts[-1]):
+        size, short = min(zip(map(len, parts), roles, strict=True))
+        raise UserError(
+            f"{table.origin.name} has no column '{short}_{size}': its state has {len(parts[0])} "
+            f"parts, and its next state {len(parts[-1])}."
         )
-    else:
-        for index, (now, then) in enumerate(zip(state.T, next_state.T, strict=True)):
-            refuse(
-                ~np.isclose(now[after], then[before], rtol=1e-4, atol=1e-6),
-                f"state_{index}",
-                lambda old, new, now=now, then=then: f"{now[new]:g} follows {then[old]:g}",
-            )
-    return steps, first
+    if parts[0] != ["state"] and all(map(table.holds_measures, parts[0])):
+        vectors = np.empty((len(roles), table.rows, len(parts[0])), np.float32)
+        for vector, columns in zip(vectors, parts, strict=True):
+            for index, part in enumerate(columns):
+                vector[:, index] = table.take_numbers(part)
+        return list(vectors)
+    named = [names.combine([table.take_names(part) for part in columns]) for columns in parts]
+    return list(_on_same_names(*named)) if len(named) > 1 else list(named)
 
 
-def to_rows(
-    logs: Sequence[Log],
-    spec: Spec,
-    states: Sequence[Any] | None = None,
-    actions: Sequence[Any] | None = None,
-) -> Transitions:
-    """Rows [M, N] on the host for a task, with equal transitions merged if it is finite.
+def _on_same_names(state: Any, following: Any) -> tuple[pd.Categorical, pd.Categorical]:
+    both = state.categories.union(following.categories, sort=False)
+    return state.set_categories(both), following.set_categories(both)
+
+
+def _take_rest(table: LogTable, state: States, next_state: States, marks: endings.Marks) -> Log:
+    action = names.combine([table.take_names(part) for part in table.parts("action")])
+    paid = 0 - table.take_numbers("cost") if table.has("cost") else table.take_numbers("reward")
+    nowhere = np.zeros(table.rows, bool)
+    terminated = nowhere if marks.terminated is None else marks.terminated
+    marked = marks.terminated is not None or marks.unclear is not None
+    columns = state, action, paid.astype(np.float32), next_state, terminated, nowhere
+    return Log(table.origin, *columns, marks_endings=marked)
+
+
+def _weighted(log: Log, table: LogTable) -> Log:
+    if not (role := next(filter(table.has, ("weight", "probability")), None)):
+        return log
+    weight, meaning = take_weights(table, log.pair_codes, log.step)
+    return log.replace(weight=weight).noting(f"{log.origin.headers[role]!r} is read as {meaning}.")
+
+
+def _with_endings(log: Log, marks: endings.Marks, last: np.ndarray | None, place: Any) -> Log:
+    """Find the terminations of a log that has no column for them.
 
     Args:
-        states, actions: Names, in the order of the task's numbers. Without them, the logs must
-            hold those numbers.
+        last: The rows that end their episodes, if that is known.
+        place: The state to blame for each row's stop.
     """
-    for log in logs:
-        _check_fit(log, spec)
-    # A stationary task can use a log of longer episodes, though not their step numbers.
-    with_steps = all(log.step is not None and log.step.max() < spec.horizon for log in logs)
-    parts = []
-    for log in logs:
-        obs, next_obs = log.state, log.next_state
-        if spec.num_states:
-            obs, next_obs = (
-                _numbered(log, column, spec.num_states, states)
-                for column in ("state", "next_state")
-            )
-        else:
-            obs, next_obs = (x.reshape(-1, *spec.obs_shape) for x in (obs, next_obs))
-        action = _numbered(log, "action", spec.num_actions, actions)
-        step = log.step if with_steps else None
-        ones, zeros = np.ones(len(log), np.int32), np.zeros(len(log), np.float32)
-        fields: Any = obs, action, log.reward, next_obs, log.terminated, step, ones, zeros
-        parts.append(_merged(Transitions(*fields)) if spec.num_states else Transitions(*fields))
-    length = max(len(part.weight) for part in parts)
-
-    def stacked(*columns: np.ndarray) -> np.ndarray:
-        padded = np.zeros((len(columns), length, *columns[0].shape[1:]), columns[0].dtype)
-        for row, column in zip(padded, columns, strict=True):
-            row[: len(column)] = column
-        return padded
-
-    return jax.tree.map(stacked, *parts)
-
-
-def _check_fit(log: Log, spec: Spec) -> None:
-    def kind(size: int | None) -> str:
-        return "one column of states" if size is None else f"state_0 to state_{size - 1}"
-
-    has = None if isinstance(log.state, pd.Categorical) else log.state.shape[1]
-    needs = None if spec.num_states else int(np.prod(spec.obs_shape))
-    if has != needs:
-        raise UserError(f"{log.origin.name} has {kind(has)}, but this task needs {kind(needs)}.")
-    if spec.by_stage:
-        if log.step is None:
-            raise UserError(f"{log.origin.name} needs a column 'step': this task differs by stage.")
-        if (late := log.step >= spec.horizon).any():
-            raise log.origin.error(late.argmax(), "step", f"past the horizon of {spec.horizon}")
-
-
-def _numbered(log: Log, column: str, size: int, names: Sequence[Any] | None) -> np.ndarray:
-    cells: pd.Categorical = getattr(log, column)
-    kind = column.removeprefix("next_")
-    if names is None:
-        known = {x: int(x) for x in cells.categories if re.fullmatch("[0-9]{1,18}", x)}
-        hint = f"whose {kind}s are 0 to {size - 1}. Names must be listed, in order, as `{kind}s`"
-    else:
-        known = name_index(names, size, f"{kind}s")
-        hint = f"as it is not among the listed `{kind}s`"
-    numbers = np.array([min(known.get(x, size), size) for x in cells.categories], np.int32)
-    numbers = numbers[cells.codes]
-    if (outside := numbers == size).any():
-        row = outside.argmax()
-        raise log.origin.error(row, column, f"{cells[row]!r} is outside the task, {hint}")
-    return numbers
-
-
-def name_index(names: Sequence[Any], size: int, kind: str) -> dict[str, int]:
-    """The number of each name, which must be one for each of the task's states or actions."""
-    index = {tidy_name(name): number for number, name in enumerate(names)}
-    if len(index) != size or len(names) != size:
-        raise UserError(
-            f"`{kind}` must list {size} different names; it has {len(index)} in {len(names)}."
+    if log.has_vectors and marks.unclear is None and (last is None or not last.all()):
+        return log
+    keys = (None, None) if log.has_vectors else (place.codes, log.pair_codes())
+    step = log.step
+    if (done := marks.unclear) is not None:
+        step = endings.steps_in_file(log.state, log.next_state, done) if step is None else step
+        ended = endings.settle_done(log.origin, endings.Stops(done, step, *keys))
+        header = log.origin.headers.get("done") or log.origin.headers["not_done"]
+        note = (
+            f"{header!r} is read as {ended.sum():,} terminations and "
+            f"{(done & ~ended).sum():,} time limits."
         )
-    return index
-
-
-def _merged(rows: Any) -> Transitions:
-    """One row for each (state, action, next state, ending, step), summed in float64."""
-    group = np.zeros(len(rows.weight), np.int64)
-    for key in (rows.obs, rows.action, rows.next_obs, rows.terminated, rows.step):
-        if key is not None:
-            span = int(key.max()) + 1
-            if int(group.max()) * span >= 2**62:
-                group = pd.factorize(group, sort=True)[0]
-            group = group * span + key
-    group, distinct = pd.factorize(group, sort=True)
-    member = np.empty(len(distinct), np.int64)
-    member[group] = np.arange(len(group))
-    weight = np.bincount(group)
-    mean = np.bincount(group, rows.reward) / weight
-    variance = np.bincount(group, (rows.reward - mean[group]) ** 2) / weight
-    return jax.tree.map(lambda column: column[member], rows).replace(
-        weight=weight.astype(np.int32),
-        reward=mean.astype(np.float32),
-        reward_variance=variance.astype(np.float32),
-    )
+        return log.replace(terminated=ended).noting(note)
+    if last is None:
+        ended = endings.unmarked_in_file(log.state, log.next_state)
+    else:
+        ended = endings.Stops(last, step, *keys).endings()
+    if marks.truncated is not None:
+        ended = ended & ~marks.truncated
+    return log.ending_at(ended)

@@ -1,8 +1,6 @@
 """A target log and its source logs, counted on the states and actions that they name."""
 
 import dataclasses
-import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -12,8 +10,9 @@ import pandas as pd
 
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
-from jaxrl_transfer.logs.log import Log, read_log, to_rows
-from jaxrl_transfer.logs.table import tidy_name
+from jaxrl_transfer.logs.log import Log, read_log
+from jaxrl_transfer.logs.names import as_written, natural_order, plain_spelling
+from jaxrl_transfer.logs.rows import to_rows
 from jaxrl_transfer.models.counts import EmpiricalModel
 
 MOST_PAIRS = 10_000_000
@@ -110,12 +109,6 @@ class NamedLogs:
                 )
 
 
-def as_written(names: pd.Index) -> np.ndarray:
-    """Names for a result table: integers if they all are, else text."""
-    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names)
-    return np.array(names, np.int64 if whole else object)
-
-
 def _names(logs: list[Log], kind: str, exact: bool) -> pd.Index:
     listed = [set(getattr(log, kind).categories) for log in logs]
     for log, names in zip(logs[1:], listed[1:], strict=True):
@@ -124,31 +117,16 @@ def _names(logs: list[Log], kind: str, exact: bool) -> pd.Index:
                 f"{log.origin.name} and {logs[0].origin.name} have no {kind} in common: one has "
                 f"{min(names)!r} and the other {min(listed[0])!r}. They must use the same names."
             )
-    ordered = sorted(set().union(*listed), key=_natural_order)
+    ordered = sorted(set().union(*listed), key=natural_order)
     spellings: dict[str, str] = {}
     for name in () if exact else ordered:
-        if spellings.setdefault(plain := _plain(name), name) != name:
+        if spellings.setdefault(plain := plain_spelling(name), name) != name:
             raise UserError(
                 f"The {kind}s {_sighting(logs, kind, spellings[plain])} and "
                 f"{_sighting(logs, kind, name)} may be one {kind} spelled two ways. Spell them "
                 "alike or, if they differ, pass --exact-names."
             )
     return pd.Index(ordered, object)
-
-
-def _plain(name: str) -> str:
-    """A name without the differences that typing it, or saving it in a spreadsheet, may bring."""
-    visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
-    return re.sub(
-        r"^0+(?=[0-9]+$)", "", tidy_name(visible.replace(",", ".").rstrip("."))
-    ).casefold()
-
-
-def _natural_order(name: str) -> tuple[Any, ...]:
-    """Sorts 9 before 10, and room 9 before room 10."""
-    if re.fullmatch(r"-?[0-9]{1,18}", name):
-        return 0, int(name), name
-    return 1, re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name.casefold()), name
 
 
 def _sighting(logs: list[Log], kind: str, name: str) -> str:

@@ -16,7 +16,9 @@ from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
 from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.core.storage import write_atomically
 from jaxrl_transfer.core.tables import csv_bytes
-from jaxrl_transfer.logs.log import read_log, to_rows
+from jaxrl_transfer.logs.columns import checked_columns
+from jaxrl_transfer.logs.log import Log, read_log
+from jaxrl_transfer.logs.rows import to_rows
 from jaxrl_transfer.loop.run import Run
 
 MOST_SAVED_ROWS = 100_000_000
@@ -37,21 +39,25 @@ class StoredRows(Source):
 class LogSource(Source):
     """Your own logs, one for each source."""
 
-    logs: tuple[Path | pd.DataFrame, ...] = setting(
-        doc='CSV, Parquet or npz files, or "minari:ID".', static=True
+    logs: tuple[Path | pd.DataFrame | Log, ...] = setting(
+        doc='Files, folders of Parquet files, or "minari:ID".', static=True
     )
     states: tuple[str | int, ...] | None = setting(
         None, doc="The logs' name for each of the task's states, in order.", static=True
     )
     actions: tuple[str | int, ...] | None = setting(None, doc="The same for actions.", static=True)
+    columns: dict[str, str | list[str]] | None = setting(
+        None, doc="The logs' header, or headers, for each role such as state.", static=True
+    )
 
     def validate(self) -> None:
+        checked_columns(self.columns)
         if not self.logs:
             raise UserError("logs must list at least one log.")
 
     def load(self, task: Task) -> StoredRows:
         spec = jax.eval_shape(lambda task: task.build(jax.random.key(0))[0].spec, task)
-        logs = [read_log(log) for log in self.logs]
+        logs = [read_log(log, self.columns) for log in self.logs]
         return StoredRows(to_rows(logs, spec, self.states, self.actions))
 
 

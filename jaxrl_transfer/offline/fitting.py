@@ -13,8 +13,8 @@ from jax import Array
 from jaxrl_transfer import ops
 from jaxrl_transfer.core import settings
 from jaxrl_transfer.core.errors import UserError
-from jaxrl_transfer.logs.named import NamedLogs, as_written
-from jaxrl_transfer.logs.table import tidy_name
+from jaxrl_transfer.logs.named import NamedLogs
+from jaxrl_transfer.logs.names import as_written, tidy_name
 from jaxrl_transfer.ops.planning import Plan
 
 LEVEL = 0.95
