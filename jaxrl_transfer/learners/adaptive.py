@@ -1,4 +1,4 @@
-"""The default learner: optimistic posterior sampling that weighs each source pair by pair."""
+"""The default learner: it plans on one posterior, and adds to each pair what a check is worth."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -6,116 +6,153 @@ from jax import Array
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.protocols import Policy
 from jaxrl_transfer.core.pytree import setting
+from jaxrl_transfer.learners.pooling import greedy_plan
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
-from jaxrl_transfer.models.mixture import Mixture, source_agreement
-from jaxrl_transfer.models.posterior import Prior, create_model
+from jaxrl_transfer.models.counts import Counts
+from jaxrl_transfer.models.mixture import Mixture, next_values
+from jaxrl_transfer.models.posterior import create_model
+from jaxrl_transfer.models.prior import Prior
+from jaxrl_transfer.ops.lanes import when
 from jaxrl_transfer.ops.planning import Plan, greedy, scan_stages, tie_order
-from jaxrl_transfer.ops.sampling import split, uniforms
+from jaxrl_transfer.ops.sampling import uniforms
 
-BONUS = 0.4
-"""The mean bonus of an unknown reward, as a share of the way up to the greatest one."""
-GATEWAYS = 1.5
-"""At most, all pairs together are expected to hold this many ways into states with no data."""
-SECOND_CHANCE = 1 / 60
-"""How often a pair gets more than the usual optimism."""
-SUSPECT = 0.25
-"""Above this probability of change, a pair's optimism follows the hypothesis drawn."""
 SURE = 0.95
 """A pair counts as changed above this probability."""
+LOGW, LINW, LINB, FARV, FARR, OWN, MARGIN, JITTER, UNSR, DAMP = (
+    0.3,
+    0.0,
+    1.0,
+    0.1,
+    1.0,
+    1.0,
+    1.0,
+    1.0,
+    1.0,
+    0.0,
+)
 
 
 class AdaptiveState(TabularState):
-    """The further fields are those of the `Mixture` behind the policy."""
+    """Attributes:
+    prior, shares, probability: Those of the `Mixture` behind the policy.
+    values: [T, S] the next values of the last plan, in units of the prior's spread.
+    """
 
     prior: Prior
-    agreement: Array
+    shares: Array
     probability: Array
+    values: Array
+
+    @classmethod
+    def of(cls, state: TabularState, posterior: Mixture, plan: Plan) -> "AdaptiveState":
+        beliefs = posterior.prior, posterior.shares, posterior.probability
+        values = next_values(plan, state.spec.table_shape[0])
+        return cls(state.spec, state.model, state.starts, plan.policy, *beliefs, values)
 
     @property
     def posterior(self) -> Mixture:
-        return Mixture(self.model, self.prior, self.agreement, self.probability)
+        return Mixture(self.model, self.prior, self.shares, self.probability)
 
 
 class Adaptive(TabularLearner):
-    """Uses each source at the pairs where the target's data agrees with it. Needs no tuning."""
+    """Uses each source as far as the target's data agrees with it. Needs no tuning."""
 
     heeds_allowed = True
 
     optimism: float = setting(
-        0.1, doc="Made-up visits that lead to the best state, times log episodes.", above=0
+        0.1, doc="Multiplies the number of uses over which a check may pay.", above=0
     )
     patience: float = setting(
-        20.0, doc="Episodes over which the doubt in an unchecked pair builds up.", above=0
+        20.0, doc="Episodes that it expects to come, beyond as many as have passed.", above=0
     )
 
+    @property
+    def is_unit_free(self) -> bool:
+        return True
+
     def init(self, key: Array, spec: Spec, sources: Transitions) -> AdaptiveState:
-        model = create_model(spec, sources)
-        agreement = source_agreement(model, spec.reward_bounds)
-        state = AdaptiveState.create(
-            key, spec, model, prior=None, agreement=agreement, probability=None
-        )
-        return self._replan(key, state)
+        state = TabularState.create(key, spec, create_model(spec, sources))
+        posterior = Mixture.unfitted(state.model, spec)
+        plan = greedy_plan(Counts.pooled(state.model, jnp.ones(len(state.model.visits))), spec)
+        policy = jnp.where(state.model.visits.any((0, 3)), plan.policy, state.policy)
+        return AdaptiveState.of(state, posterior, plan._replace(policy=policy))
+
+    def from_counts(self, state: TabularState) -> AdaptiveState:
+        """A state whose posterior is fitted afresh to these counts. The policy is kept."""
+        posterior = Mixture.of(state.model, state.spec)
+        plan = posterior.plan(state.spec.horizon, state.spec.allowed)
+        return AdaptiveState.of(state, posterior, plan._replace(policy=state.policy))
 
     def update(self, key: Array, state: AdaptiveState, episode: Transitions) -> AdaptiveState:
-        return self._replan(key, state.observe(episode))
+        state = state.observe(episode)
+
+        def refit() -> Prior:
+            return state.prior.refitted(state.model, state.values, state.probability)
+
+        due = _is_round(state.starts.sum()) | state.prior.is_outgrown(state.model)
+        posterior = state.posterior.replace(prior=when(due, refit, state.prior)).weighed()
+        return AdaptiveState.of(state, posterior, self._explore(key, state, posterior))
 
     def add_sources(self, state: AdaptiveState, sources: Transitions) -> AdaptiveState:
-        model = state.model.add_sources(sources)
-        agreement = source_agreement(model, state.spec.reward_bounds)
-        return state.replace(model=model, agreement=agreement)
+        return state.replace(model=state.model.add_sources(sources))
 
-    def _replan(self, key: Array, state: AdaptiveState) -> AdaptiveState:
-        posterior = Mixture.of(state.model, state.spec.reward_bounds, state.agreement)
-        policy = self._explore(key, posterior, state.starts.sum(), state.spec).policy
-        return state.replace(
-            policy=policy, prior=posterior.prior, probability=posterior.probability
+    def _explore(self, key: Array, state: AdaptiveState, posterior: Mixture) -> Plan:
+        spec, prior, visits = state.spec, posterior.prior, state.model.visits
+        _, states, actions = spec.table_shape
+        dynamics, rewards = posterior.mean()
+        origin = posterior.origin
+        rewards = (rewards - origin) / prior.spread
+        doubt = posterior.doubt(prior.standardised(state.values)[0])
+
+        seen = visits.sum(0) > 0
+        greatest = (
+            jnp.where(visits > 0, state.model.reward, prior.level).max() + MARGIN * prior.spread
         )
+        if spec.reward_bounds is not None:
+            greatest = jnp.where(
+                jnp.isnan(spec.reward_bounds[1]),
+                greatest,
+                spec.reward_bounds[1] + 0.01 * prior.spread,
+            )
+        headroom = (greatest - prior.level) / prior.spread
+        greatest = (greatest - origin) / prior.spread
 
-    def _explore(self, key: Array, posterior: Mixture, episodes: Array, spec: Spec) -> Plan:
-        """The best plan for drawn dynamics and mean rewards, both made optimistic."""
-        horizon = spec.horizon
-        dynamics_key, bonus_key = split(key)
-        dynamics, evidence = posterior.bootstrap(dynamics_key)
-        visits = posterior.model.visits[0]
-        # So that a few unlucky visits cannot rule a pair out, it grows without end, and has the
-        # heavy tail of a posterior's odds: k times as much with a chance that falls as k^-visits.
-        luck = -jnp.log(uniforms(bonus_key, visits.shape)(horizon) / SECOND_CHANCE)
-        optimism = self.optimism * jnp.log(2 + episodes) * jnp.exp(luck.clip(0) / visits.clip(1))
-        jump, bonus = posterior.ignorance(optimism, posterior.prior.reward_weight)
-        # Averaged over hypotheses, a slip that happens to match a source would cap this for good.
-        disputed = (visits > 0) & (posterior.novel > SUSPECT)
-        jump = jnp.where(disputed, optimism / (optimism + evidence), jump)
-        # A change for the better shows only if the pair is tried. That is worth more the longer
-        # the run, so the bonus of an untried pair grows until it is, and cheap checks come first.
-        doubt = jnp.minimum(1, posterior.novel * episodes / self.patience)
-        bonus = jnp.where(visits > 0, bonus, jnp.maximum(bonus, doubt))
-        _, states, actions = posterior.model.edges.pairs
+        episodes, n = jnp.maximum(state.starts.sum(), 1), visits[0]
+        uses = OWN * n.sum(-1, keepdims=True) + n.sum() / jnp.maximum(seen.any(-1).sum(), 1)
+        uses = uses * (1 + self.patience / episodes) / (n + 1)
+        w = self.optimism * uses
+        rare = doubt.between * LINB + LINW * doubt.within
+        far = jnp.stack(
+            [FARR * headroom**2 / (1 + seen.sum()) + UNSR * prior.noise.variance[0, 0], FARV]
+        )
+        rare += doubt.unseen * far[:, None, None, None]
+        square = LOGW * jnp.log1p(uses) * doubt.within + w * rare * w / (w + DAMP + 1e-9)
+
         order = tie_order(None, states, actions, allowed=spec.allowed)
-        uniform = uniforms(bonus_key, (actions, states))
-        # A state with no data looks ideal, but may be terminal or out of reach. Were every pair
-        # a possible way into it, a large task would be explored for the whole run.
-        known = posterior.model.visits.any((0, 1, 3))
-        to_unknown = jnp.minimum(1, GATEWAYS / (jump.mean(0) * known[:, None]).sum())
+        uniform = uniforms(key, (actions, states))
+        landing, ending = prior.landing[:-1], prior.landing[-1]
 
         def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Plan]:
-            reward, bonus, jump = tables
-            # Drawn afresh at each step, or a whole episode would go to trying one pair.
-            reward -= bonus * jnp.log(uniform(h))
-            best = jnp.where(known, values, values.min()).max()
-            best += to_unknown * (values.max() - best)
-            q = reward + (1 - jump) * dynamics.expect(h, values) + jump * best
+            reward, of_reward, of_move, jitter = tables
+            mean = (landing * values).sum()
+            variance = (landing * (values - mean) ** 2).sum() + ending * mean**2
+            best = jnp.maximum(values.max(), jnp.where(ending > 0, 0, -jnp.inf))
+            following = jnp.minimum(dynamics.expect(h, values), best)
+            room = jnp.maximum(greatest - reward, 0) + best - following
+            bonus = (of_reward + variance * of_move) * (1 + jitter * (2 * uniform(h) - 1)) ** 2
+            q = reward + following + room * jnp.sqrt(bonus / (bonus + room**2 + 1e-30))
             values, action, _ = greedy(q, order)
             return values, Plan(q.T, values, action)
 
-        tables = posterior.mean_reward, BONUS * posterior.prior.headroom * bonus, jump
-        return scan_stages(backup, jnp.zeros(states), dynamics, horizon, *tables)[1]
+        tables = rewards, *square, JITTER / (n + 1)
+        return scan_stages(backup, jnp.zeros(states), dynamics, spec.horizon, *tables)[1]
 
     def recommend(self, state: AdaptiveState) -> Policy:
         return table_policy(state.posterior.plan(state.spec.horizon, state.spec.allowed).policy)
 
     def action_values(self, key: Array, state: AdaptiveState, exploring: bool) -> Array:
         if exploring:
-            return self._explore(key, state.posterior, state.starts.sum(), state.spec).q
+            return self._explore(key, state, state.posterior).q
         return state.posterior.plan(state.spec.horizon, state.spec.allowed).q
 
     def value_interval(self, key: Array, state: AdaptiveState, level: float = 0.9) -> Array:
@@ -129,3 +166,9 @@ class Adaptive(TabularLearner):
     def diagnostics(self, key: Array, state: AdaptiveState) -> dict[str, Array]:
         changed = self.changed(state)
         return {} if changed is None else {"flagged": (changed > SURE).sum()}
+
+
+def _is_round(number: Array) -> Array:
+    """Whether it is 1, 2, 3, 4, 6, 8, 12, 16 and so on."""
+    lowest = number & -number
+    return (number == lowest) | (number == 3 * lowest)

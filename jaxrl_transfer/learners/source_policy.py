@@ -16,6 +16,10 @@ class SourcePolicy(TabularLearner):
 
     heeds_allowed = True
 
+    @property
+    def is_unit_free(self) -> bool:
+        return True
+
     def init(self, key: Array, spec: Spec, sources: Transitions) -> TabularState:
         if not len(sources.weight):
             raise UserError("source-policy needs source data. Add a [source] table.")

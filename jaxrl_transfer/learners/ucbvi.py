@@ -4,10 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer.core.pytree import setting
-from jaxrl_transfer.learners.pooling import PoolingLearner
+from jaxrl_transfer.learners.pooling import PoolingLearner, RewardScale
 from jaxrl_transfer.learners.tabular import TabularState
 from jaxrl_transfer.models.counts import Counts
 from jaxrl_transfer.ops.planning import Plan, greedy, next_moments, scan_stages, tie_order
+
+MARGIN = 0.01
+"""The cap is this much of the headroom above the best reward, so untried pairs beat tried ones."""
 
 
 class UCBVI(PoolingLearner):
@@ -19,7 +22,8 @@ class UCBVI(PoolingLearner):
     def explore(self, key: Array, state: TabularState, counts: Counts) -> Plan:
         horizon, dynamics = state.spec.horizon, counts.estimate()
         _, states, actions = state.spec.table_shape
-        greatest = _greatest_reward(state, counts)
+        scale = RewardScale.of(counts, state.spec)
+        greatest = scale.usual + (1 + MARGIN) * scale.headroom
         visits = jnp.where(counts.visits > 0, counts.visits, 1)
         pull = jnp.where(counts.visits > 0, self.optimism / visits, 1)
         order = tie_order(key, states, actions, allowed=state.spec.allowed)
@@ -36,18 +40,10 @@ class UCBVI(PoolingLearner):
             return values, Plan(q.T, values, action)
 
         tables = (
-            counts.reward,
+            counts.reward - scale.origin,
             counts.reward_variance,
             dynamics.ended,
             self.bonus_scale / jnp.sqrt(visits),
             jnp.minimum(pull, 1),
         )
         return scan_stages(backup, jnp.zeros(states), dynamics, horizon, *tables)[1]
-
-
-def _greatest_reward(state: TabularState, counts: Counts) -> Array:
-    """The declared bound, else the greatest mean in the counts; never below 0."""
-    bounds = state.spec.reward_bounds
-    greatest = counts.reward.max() if bounds is None else bounds[1]
-    # Until some reward has been seen, any positive cap makes unvisited pairs the best.
-    return jnp.where((greatest == 0) & (counts.reward == 0).all(), 1, jnp.maximum(greatest, 0))

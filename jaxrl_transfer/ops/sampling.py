@@ -43,23 +43,24 @@ def normal(uniform: Array) -> Array:
 def gamma(key: Array, concentration: Array) -> Array:
     """Gamma draws by Marsaglia and Tsang's rejection method. A concentration of 0 gives 0.
 
-    It retries whole arrays at once, where `jax.random.gamma` loops over their entries.
+    It makes three proposals and takes the last untested, since a loop of unknown length would stall
+    a GPU. Under 1 in 400 draws gets that far, so the law is within 1e-4 in total variation.
     """
     uniform = uniforms(key, concentration.shape)
     # The method needs a concentration of 1 or more, and Gamma(a) is Gamma(a + 1) U^(1 / a).
     small = concentration < 1
     d = concentration + small - 1 / 3
 
-    def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        number, draw = carry
-        step = normal(uniform(number)) * jax.lax.rsqrt(9 * d)
-        # A step below -1 fails through its NaN. A test of its own stops XLA from vectorising.
-        accepted = jnp.log(uniform(number + 1)) < 3 * d * _log1p_tail(step)
-        return number + 2, jnp.where((draw < 0) & accepted, d * (1 + step) ** 3, draw)
+    def proposal(number: int) -> Array:
+        return normal(uniform(number)) * jax.lax.rsqrt(9 * d)
 
-    wanted = (concentration > 0) & jnp.isfinite(concentration)
-    pending = jnp.uint32(1), jnp.where(wanted, -1, jnp.abs(concentration))
-    _, draw = jax.lax.while_loop(lambda carry: (carry[1] < 0).any(), propose, pending)
+    step = proposal(5)
+    for number in (3, 1):
+        earlier = proposal(number)
+        # A step below -1 fails through its NaN. A test of its own stops XLA from vectorising.
+        accepted = jnp.log(uniform(number + 1)) < 3 * d * _log1p_tail(earlier)
+        step = jnp.where(accepted, earlier, step)
+    draw = d * jnp.abs(1 + step) ** 3
     return draw * jnp.where(small, jnp.exp(jnp.log(uniform(0)) / concentration), 1)
 
 
