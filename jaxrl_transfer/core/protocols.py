@@ -1,7 +1,7 @@
 """What an environment, a task, a source of data and a learner each must do."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -77,6 +77,20 @@ class Source(PyTree):
         return None
 
 
+class Stretch(NamedTuple):
+    """A phase of a learner whose update has no branch, so that an accelerator need not wait.
+
+    Attributes:
+        holds: Whether a state is in this phase.
+        update: `Learner.update` for such a state, but for what ending the phase takes.
+        finish: That rest, from the same key and the state that has just left the phase.
+    """
+
+    holds: Callable[[Any], Array]
+    update: Callable[[Array, Any, Transitions], Any]
+    finish: Callable[[Array, Any], Any] | None = None
+
+
 class Learner(PyTree):
     """Settings with pure methods. Its state holds arrays only, so a state is a checkpoint."""
 
@@ -134,6 +148,11 @@ class Learner(PyTree):
         so zero must mean an empty slot and the capacity must not change a result.
         """
         return None
+
+    @property
+    def stretches(self) -> tuple[Stretch, ...]:
+        """Its long phases, in order, if `update` branches on them. They change no result."""
+        return ()
 
     @property
     def is_unit_free(self) -> bool:

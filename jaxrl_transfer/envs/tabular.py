@@ -1,5 +1,6 @@
 """A finite MDP as successor lists, with exact planning and policy evaluation."""
 
+import itertools
 from typing import Any, Self
 
 import jax
@@ -13,8 +14,12 @@ from jaxrl_transfer.core.data import Spec, checked_mask
 from jaxrl_transfer.core.protocols import Env
 from jaxrl_transfer.core.pytree import static
 from jaxrl_transfer.ops.edges import Dynamics, ListEdges, at_stage
+from jaxrl_transfer.ops.lanes import entry
 from jaxrl_transfer.ops.planning import Plan
 from jaxrl_transfer.ops.sampling import normal, uniforms
+
+FEW_EDGES = 8
+"""Up to this many chances are added one by one, which lets XLA fuse a whole step."""
 
 
 class TabularMDP(Env):
@@ -105,10 +110,16 @@ class TabularMDP(Env):
     ) -> tuple[Array, Array, Array, Array]:
         uniform = uniforms(key, ())
         noise = 0.0 if self.reward_noise is None else self.reward_noise * normal(uniform(1))
-        pair = h if len(self.successor) > 1 else 0, state, action
-        edge = *pair, _draw(uniform(0), self.probability[pair])
-        successor = self.successor[edge]
-        return successor, successor, self.reward[edge] + noise, self.terminated[edge]
+        stages, states, actions, width = self.successor.shape
+        pair = ((h if stages > 1 else 0) * states + state) * actions + action
+        chances: Any = entry(self.probability.reshape(-1, width), pair)
+        if width <= FEW_EDGES:
+            chances = [entry(self.probability.ravel(), pair * width + k) for k in range(width)]
+        edge = pair * width + _draw(uniform(0), chances)
+        successor, reward, terminated = (
+            entry(table.ravel(), edge) for table in (self.successor, self.reward, self.terminated)
+        )
+        return successor, successor, reward + noise, terminated
 
     def log_density(self, obs: Array, action: Array, next_obs: Array, h: Array) -> Array:
         leads_there = at_stage(self.successor, h)[obs, action] == next_obs
@@ -152,7 +163,10 @@ class TabularMDP(Env):
         return jnp.where(chosen.any(-1).all(), (self.start * values).sum(), jnp.nan)
 
 
-def _draw(uniform: Array, probability: Array) -> Array:
+def _draw(uniform: Array, probability: Array | list[Array]) -> Array:
     """An index by inverting the distribution. One of probability 0 is never drawn."""
+    if isinstance(probability, list):
+        *inner, total = itertools.accumulate(probability)
+        return sum(((below <= uniform * total).astype(jnp.int32) for below in inner), jnp.int32(0))
     cumulative = jnp.cumsum(probability)
     return (cumulative[:-1] <= uniform * cumulative[-1]).sum(dtype=jnp.int32)

@@ -46,15 +46,19 @@ class BpiUcbvi(TabularLearner):
 
     def update(self, key: Array, state: Any, episode: Transitions) -> Any:
         state = state.observe(episode)
-        plan = self.plan(key, state, state.model.estimate(), state.model.visits[0])
+        visits = state.model.visits[0]
+        plan = state.model.on_estimate(lambda dynamics: self.plan(key, state, dynamics, visits))
         return self.adopt(state, *plan)
 
     def plan(
         self, key: Array, state: BoundedState, dynamics: ops.Dynamics, counts: Array
     ) -> tuple[Array, Array]:
-        """The optimistic policy for these estimates, and its gap bound from each first state."""
+        """The optimistic policy, and its gap bound from each state. Fixed once stopped."""
         bounds = self.bounds(key, state, dynamics, counts)
-        return bounds.policy, bounds.start_gap
+        return (
+            jnp.where(state.stopped, state.policy, bounds.policy),
+            jnp.where(state.stopped, state.start_gap, bounds.start_gap),
+        )
 
     def bounds(self, key: Array, state: Any, dynamics: ops.Dynamics, counts: Array) -> Bounds:
         return ops.value_bounds(
@@ -73,11 +77,8 @@ class BpiUcbvi(TabularLearner):
         return self.bounds(key, state, state.model.estimate(), state.model.visits[0]).q_upper
 
     def adopt(self, state: Any, policy: Array, start_gap: Array) -> Any:
-        """Take a new plan, unless already stopped, and apply the stopping rule."""
-        state = state.replace(
-            policy=jnp.where(state.stopped, state.policy, policy),
-            start_gap=jnp.where(state.stopped, state.start_gap, start_gap),
-        )
+        """Take a new plan, and apply the stopping rule."""
+        state = state.replace(policy=policy, start_gap=start_gap)
         least, greatest = state.reward_bounds
         # A bound at its cap knows nothing, however small the rewards seen so far make that cap.
         informative = state.bound < 0.999 * state.spec.horizon * (greatest - least)

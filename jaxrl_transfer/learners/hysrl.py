@@ -6,6 +6,7 @@ from jax import Array
 
 from jaxrl_transfer import ops
 from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.protocols import Stretch
 from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.bpi_ucbvi import BoundedState, BpiUcbvi
 from jaxrl_transfer.learners.reward_free import RewardFree
@@ -62,32 +63,51 @@ class HySRL(BpiUcbvi):
         return state.replace(identifying=~gate & (len(sources.weight) > 0))
 
     def update(self, key: Array, state: HySRLState, episode: Transitions) -> HySRLState:
-        state = state.observe(episode)
+        identifying = state.identifying
+        state = self._identify(key, state.observe(episode), episode, identifying)
+        state = self._choose_sources(key, state, identifying & ~state.identifying)
+        return self._optimise(key, state, ~state.identifying)
+
+    @property
+    def stretches(self) -> tuple[Stretch, ...]:
+        return (
+            Stretch(
+                lambda state: state.identifying,
+                lambda key, state, rows: self._identify(key, state.observe(rows), rows),
+                lambda key, state: self._optimise(key, self._choose_sources(key, state)),
+            ),
+            Stretch(
+                lambda state: ~state.identifying,
+                lambda key, state, rows: self._optimise(key, state.observe(rows)),
+            ),
+        )
+
+    def _identify(
+        self, key: Array, state: HySRLState, episode: Transitions, due: Array | bool = True
+    ) -> HySRLState:
+        """One round of Algorithm 2."""
         policy, identified = when(
-            state.identifying,
-            lambda: self._identifier.explore(key, state),
-            (state.policy, jnp.bool_(False)),
+            due, lambda: self._identifier.explore(key, state), (state.policy, jnp.bool_(False))
         )
-        matches, flagged, explored = when(
-            identified,
-            lambda: self._test_sources(key, state),
-            (state.matches, state.flagged, state.explored),
-        )
-        state = state.replace(
+        return state.replace(
+            policy=policy,
             identifying=state.identifying & ~identified,
-            identification_episodes=state.identification_episodes
-            + state.identifying * episode.weight[0],
-            matches=matches,
-            flagged=flagged,
-            explored=explored,
+            identification_episodes=state.identification_episodes + due * episode.weight[0],
         )
-        policy, start_gap = when(
-            ~state.identifying,
-            lambda: self.plan(key, state, *self.hybrid_model(state)),
-            (policy, state.start_gap),
-        )
-        updated = self.adopt(state, policy, start_gap)
-        return updated.replace(stopped=updated.stopped & ~state.identifying)
+
+    def _choose_sources(
+        self, key: Array, state: HySRLState, due: Array | bool = True
+    ) -> HySRLState:
+        held = state.matches, state.flagged, state.explored
+        matches, flagged, explored = when(due, lambda: self._test_sources(key, state), held)
+        return state.replace(matches=matches, flagged=flagged, explored=explored)
+
+    def _optimise(self, key: Array, state: HySRLState, due: Array | bool = True) -> HySRLState:
+        """One round of Algorithm 3."""
+        held = state.policy, state.start_gap
+        plan = when(due, lambda: self.plan(key, state, *self.hybrid_model(state)), held)
+        updated = self.adopt(state, *plan)
+        return updated.replace(stopped=updated.stopped & due)
 
     def _test_sources(self, key: Array, state: HySRLState) -> tuple[Array, Array, Array]:
         """Eq. (2) for each source, then the set C of pairs whose matching data is too thin."""

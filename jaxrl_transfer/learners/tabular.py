@@ -9,6 +9,7 @@ from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.protocols import Learner, Policy, Preferences
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.models.counts import EmpiricalModel
+from jaxrl_transfer.ops.lanes import lane_entry
 from jaxrl_transfer.ops.planning import masked_argmax
 
 
@@ -59,7 +60,7 @@ class TabularLearner(Learner):
     """A learner whose state is a `TabularState`."""
 
     def act(self, key: Array, state: Any, obs: Array, h: Array) -> Array:
-        return state.policy[h, obs]
+        return lane_entry(state.policy[h], obs)
 
     def recommend(self, state: Any) -> Policy:
         return table_policy(state.policy)

@@ -13,6 +13,7 @@ from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Policy
 from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.ops import lanes
 
 EVALUATION_EPISODES = 100
 """Rollouts behind `value` on a task with no model."""
@@ -31,6 +32,11 @@ class Stream(enum.IntEnum):
 def stream_key(seed: ArrayLike, stream: Stream, episode: ArrayLike = 0) -> Array:
     """Episodes count from 1, and 0 is for set-up. Neither checkpoints nor resuming move a key."""
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), int(stream)), episode)
+
+
+def learner_key(seed: ArrayLike, episode: ArrayLike, number: ArrayLike = 0) -> Array:
+    """An episode's key for the update, which is number 0, or for its step `number - 1`."""
+    return jax.random.fold_in(stream_key(seed, Stream.LEARNER, episode), number)
 
 
 def learner_keys(seed: ArrayLike, episode: ArrayLike, horizon: int) -> Array:
@@ -69,7 +75,8 @@ def rollout(key: Array, env: Env, act: Callable[[Array, Array], Array]) -> Trans
         return (state, next_obs, alive & ~terminated), row
 
     first = *env.reset(keys[0]), jnp.bool_(True)
-    return jax.lax.scan(step, first, (keys[1:], jnp.arange(horizon, dtype=jnp.int32)))[1]
+    scan: Any = lanes.scan if isinstance(env, TabularMDP) else jax.lax.scan
+    return scan(step, first, (keys[1:], jnp.arange(horizon, dtype=jnp.int32)))[1]
 
 
 def policy_value(key: Array, env: Env, policy: Policy) -> Array:

@@ -1,6 +1,6 @@
 """One learner on one task, from a seed to its scores. Everything here can be traced."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
-from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
+from jaxrl_transfer.core.protocols import Env, Learner, Source, Stretch, Task
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.loop.rollout import Stream, learner_keys, policy_value, rollout, stream_key
-from jaxrl_transfer.ops.lanes import any_lane
+from jaxrl_transfer.loop.rollout import Stream, learner_key, policy_value, rollout, stream_key
+from jaxrl_transfer.ops.lanes import any_lane, by_device, when
 
 
 def all_finite(tree: Any) -> Array:
@@ -50,6 +50,10 @@ class Progress(PyTree):
     samples: Array
     reward: Total
     regret: Total
+
+
+Position = tuple[Progress, Array]
+"""A run's progress, and the episodes behind it."""
 
 
 class Run(PyTree):
@@ -128,10 +132,11 @@ class Run(PyTree):
         def to_checkpoint(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             progress, episode, index, scores = carry
             stop = jnp.minimum(checkpoints[index], until)
-            progress, episode = jax.lax.while_loop(
-                lambda c: (c[1] < stop) & has_room(c[0]) & learning(c[0]),
-                lambda c: (self._play(c[0], c[1] + 1, target, shortfall), c[1] + 1),
+            progress, episode = self._play_while(
+                lambda now, episode: (episode < stop) & has_room(now) & learning(now),
                 (progress, episode),
+                target,
+                shortfall,
             )
             episode = jnp.where(learning(progress), episode, stop)
             row = self._score(progress, episode, target, plan)
@@ -150,15 +155,55 @@ class Run(PyTree):
         )
         return progress, episode, scores
 
+    def _play_while(
+        self, going: Callable[..., Array], first: Position, target: Env, shortfall: Array | None
+    ) -> Position:
+        """Play episodes until `going` fails or, on an accelerator, the learner changes phase."""
+
+        def loop(at: Position, update: Any, holds: Callable[[Any], Any]) -> Position:
+            return jax.lax.while_loop(
+                lambda at: going(*at) & holds(at[0].state),
+                lambda at: (self._play(at[0], at[1] + 1, update, target, shortfall), at[1] + 1),
+                at,
+            )
+
+        def plainly(at: Position) -> Position:
+            return loop(at, self.learner.update, lambda state: True)
+
+        def through(stretch: Stretch, at: Position) -> Position:
+            progress, episode = loop(at, stretch.update, lambda s: ~any_lane(~stretch.holds(s)))
+            if finish := stretch.finish:
+                key, state = (
+                    learner_key(self.seed, episode),
+                    progress.state,
+                )
+                left = (episode > at[1]) & ~stretch.holds(state)
+                progress = progress.replace(state=when(left, lambda: finish(key, state), state))
+            return progress, episode
+
+        def in_stretches(at: Position) -> Position:
+            for stretch in stretches:
+                at = through(stretch, at)
+
+            def mixed(state: Any) -> Array:
+                return jnp.array([any_lane(~stretch.holds(state)) for stretch in stretches]).all()
+
+            return loop(at, self.learner.update, mixed)
+
+        stretches = self.learner.stretches
+        return (
+            by_device(first, cpu=plainly, accelerator=in_stretches) if stretches else plainly(first)
+        )
+
     def _play(
-        self, progress: Progress, episode: Array, target: Env, shortfall: Array | None
+        self, progress: Progress, episode: Array, update: Any, target: Env, shortfall: Array | None
     ) -> Progress:
         learner, state = self.learner, progress.state
-        keys = learner_keys(self.seed, episode, target.spec.horizon)
+        key = self.key(Stream.LEARNER, episode)
         rows = rollout(
             self.key(Stream.ENVIRONMENT, episode),
             target,
-            lambda obs, h: learner.act(keys[h + 1], state, obs, h),
+            lambda obs, h: learner.act(jax.random.fold_in(key, h + 1), state, obs, h),
         )
         # A lane that has stopped still rolls out beside the others, but its rows count for nothing.
         playing = ~learner.stopped(state)
@@ -166,7 +211,7 @@ class Run(PyTree):
         if (more := self.source_data(episode)) is not None:
             state = learner.add_sources(state, more.replace(weight=more.weight * playing))
         regret = 0 if shortfall is None else shortfall[rows.step, rows.obs, rows.action]
-        updated = learner.update(keys[0], state, rows)
+        updated = update(jax.random.fold_in(key, 0), state, rows)
         if jax.tree.structure(updated) != jax.tree.structure(state):  # type: ignore[operator]
             raise UserError("update must return a state with the same structure as init's.")
         return Progress(

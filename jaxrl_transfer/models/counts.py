@@ -1,6 +1,7 @@
 """The counts that every tabular learner keeps, for the target and for each source."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,20 @@ from jax import Array
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.ops.edges import DenseEdges, Dynamics, SparseEdges
+from jaxrl_transfer.ops.edges import (
+    FEW_ROWS,
+    MOST_NARROW_STATES,
+    NARROW,
+    DenseEdges,
+    Dynamics,
+    NarrowEdges,
+    SparseEdges,
+)
+from jaxrl_transfer.ops.lanes import by_device, settled, when, write_rows
 from jaxrl_transfer.ops.moments import group_moments, merge_moments, scattered_moments
+
+T = TypeVar("T")
+Index = tuple[Array, ...]
 
 MOST_DENSE_STATES = 72
 """Up to about here, a matrix product over all edges is faster than a gather over those seen."""
@@ -58,20 +71,49 @@ class EmpiricalModel(PyTree):
         """The maximum-likelihood model of one data set; by default, the target's."""
         return Counts.of(self, data_set).estimate()
 
-    def add_episode(self, episode: Transitions) -> Self:
-        """Count a few target rows, one at a time: in place, and in a fixed order on any device."""
+    def on_estimate(self, plan: Callable[[Dynamics], T]) -> T:
+        """`plan(self.estimate())`. An accelerator is bound by its reads, so it skips unseen edges.
 
-        def add_row(model: Self, row: Transitions) -> tuple[Self, None]:
-            model, pair = model._count(0, row)
-            moments = model.reward[pair], model.reward_variance[pair]
-            share = row.weight / jnp.maximum(model.visits[pair], 1)
-            mean, variance = merge_moments(*moments, row.reward, row.reward_variance, share)
-            return model.replace(
+        A lane with a pair of many successors gets the dense result, whatever its neighbours have.
+        """
+        edges = self.edges
+        if not isinstance(edges, DenseEdges) or not NARROW < edges.pairs[1] <= MOST_NARROW_STATES:
+            return plan(self.estimate())
+
+        def on_lists() -> T:
+            lists, moves, too_wide = NarrowEdges.of(edges, self.moves[0])
+            narrow = Counts.of(self).replace(edges=lists, moves=moves).estimate()
+            return when(too_wide, lambda: plan(self.estimate()), plan(settled(narrow)))
+
+        return by_device(cpu=lambda: plan(self.estimate()), accelerator=on_lists)
+
+    def add_episode(self, episode: Transitions) -> Self:
+        """Count a few target rows, in place, with every sum in a fixed order on any device."""
+        if (length := len(episode.weight)) > FEW_ROWS:
+            spare = [(0, -length % FEW_ROWS)]
+            blocks = jax.tree.map(lambda x: jnp.pad(x, spare).reshape(-1, FEW_ROWS), episode)
+            return jax.lax.scan(lambda model, rows: (model.add_episode(rows), None), self, blocks)[
+                0
+            ]
+        model, pair, edge = self._locate(0, episode)
+        # Each row gets the moments of all the rows at its pair, so duplicates write the same.
+        number = jnp.ravel_multi_index(pair[1:], self.edges.pairs, "clip")
+        weight = jnp.where(number[:, None] == number, episode.weight[:, None], 0)
+        added, mean, variance = group_moments(
+            weight, episode.reward[:, None], episode.reward_variance[:, None]
+        )
+        share = added / jnp.maximum(self.visits[pair] + added, 1)
+        held = self.reward[pair], self.reward_variance[pair]
+        moments = merge_moments(*held, mean, variance, share)
+
+        def write(model: Self, rows: Any) -> Self:
+            pair, edge, row, (mean, variance) = rows
+            return model._count(pair, edge, row).replace(
                 reward=model.reward.at[pair].set(mean),
                 reward_variance=model.reward_variance.at[pair].set(variance),
-            ), None
+            )
 
-        return jax.lax.scan(add_row, self, episode)[0]
+        return write_rows(write, model, (pair, edge, episode, moments))
 
     def add_sources(self, sources: Transitions) -> Self:
         """Count source rows [M, N]."""
@@ -82,7 +124,8 @@ class EmpiricalModel(PyTree):
         """Count many rows [N] at once, into one data set or each into its own."""
         if not rows.weight.size:
             return self
-        model, pair = self._count(data_set, rows)
+        model, pair, edge = self._locate(data_set, rows)
+        model = model._count(pair, edge, rows)
         added, mean, variance = scattered_moments(
             self.visits.shape, pair, rows.weight, rows.reward, rows.reward_variance
         )
@@ -90,22 +133,25 @@ class EmpiricalModel(PyTree):
         mean, variance = merge_moments(self.reward, self.reward_variance, mean, variance, share)
         return model.replace(reward=mean, reward_variance=variance)
 
-    def _count(self, data_set: int | Array, rows: Transitions) -> tuple[Self, tuple[Array, ...]]:
-        """The model with the rows counted, and the index of their pairs."""
+    def _locate(self, data_set: int | Array, rows: Transitions) -> tuple[Self, Index, Index]:
+        """The model with a slot for each row's edge, and the index of its pair and of that slot."""
         stage = jnp.zeros_like(rows.action)
         if self.edges.pairs[0] > 1:
             if rows.step is None:
                 raise UserError("This task differs by stage, so its data must give each step.")
             stage = rows.step
+        moved = (rows.weight > 0) & ~rows.terminated
+        edges, edge = self.edges.locate(stage, rows.obs, rows.action, rows.next_obs, moved)
+        sets = jnp.broadcast_to(jnp.asarray(data_set, jnp.int32), stage.shape)
+        return self.replace(edges=edges), (sets, stage, rows.obs, rows.action), (sets, *edge)
+
+    def _count(self, pair: Index, edge: Index, rows: Transitions) -> Self:
         moved = jnp.where(rows.terminated, 0, rows.weight)
-        edges, edge = self.edges.locate(stage, rows.obs, rows.action, rows.next_obs, moved > 0)
-        pair = jnp.asarray(data_set, jnp.int32), stage, rows.obs, rows.action
         return self.replace(
-            edges=edges,
-            moves=self.moves.at[pair[0], *edge].add(moved),
+            moves=self.moves.at[edge].add(moved),
             endings=self.endings.at[pair].add(rows.weight - moved),
             visits=self.visits.at[pair].add(rows.weight),
-        ), pair
+        )
 
 
 class Counts(PyTree):

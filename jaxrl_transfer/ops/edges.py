@@ -5,13 +5,20 @@ the layout. Backups come out action-major, as [A, S], so that a maximum over act
 whole-vector operations; that nearly halves the time of a plan on a CPU.
 """
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer.core.pytree import PyTree, static
+from jaxrl_transfer.ops.lanes import lane_entry, settled, write_rows
+
+FEW_ROWS = 64
+"""Up to this many rows are compared with each other, in place of being sorted."""
+
+NARROW, MOST_NARROW_STATES = 4, 32
+"""Successors of a pair in a narrow layout, enough for a grid; and the bits of a word."""
 
 VECTOR_WIDTH = 16
 """float32 numbers in the widest CPU register."""
@@ -73,6 +80,35 @@ class DenseEdges(Edges):
         return self, (stage, successor, action * self.pairs[1] + state)
 
 
+class NarrowEdges(Edges):
+    """The first few successors of each pair that a dense table has seen, as [T, K, A * S]."""
+
+    successor: Array
+
+    @classmethod
+    def of(cls, dense: DenseEdges, moves: Array) -> tuple[Self, Array, Array]:
+        """The layout, `moves` on it, and whether some pair has more successors than it holds."""
+        stages, states, columns = dense.shape
+        bit = jnp.uint32(1) << jnp.arange(states, dtype=jnp.uint32)[:, None]
+        left, listed = [jnp.where(moves > 0, bit, 0).sum(1)], []
+        for _ in range(NARROW):
+            lowest = jax.lax.population_count(~left[-1] & (left[-1] - 1))
+            listed.append(jnp.minimum(lowest, states - 1).astype(jnp.uint8))
+            left.append(left[-1] & (left[-1] - 1))
+        successor = settled(jnp.stack(listed, 1))
+        row = jnp.arange(stages)[:, None, None] * states + successor
+        counts = lane_entry(moves.ravel(), row * columns + jnp.arange(columns))
+        return cls(dense.pairs, successor), counts * (jnp.stack(left[:-1], 1) > 0), left[-1].any()
+
+    def expect(self, weights: Array, h: Array, values: Array) -> Array:
+        weights, successor = at_stage(weights, h), at_stage(self.successor, h)
+        first, *rest = (weights[k] * lane_entry(values, successor[k]) for k in range(NARROW))
+        return sum(rest, first).reshape(self.pairs[:0:-1])
+
+    def spread(self, on_pairs: Array) -> Array:
+        return on_pairs.mT.reshape(len(on_pairs), 1, -1)
+
+
 class SparseEdges(Edges):
     """Only the edges seen so far, as lists [T, E]: cost follows the data, however it is spread.
 
@@ -112,15 +148,23 @@ class SparseEdges(Edges):
     ) -> tuple[Self, tuple[Array, ...]]:
         """The layout with these edges in it, and their index. Takes one edge or [N] of them."""
         pair = action * self.pairs[1] + state
-        find = self._find_many if pair.ndim else self._find_one
-        slot, new = find(stage, pair, successor, wanted)
-        # Writes past the end vanish, which is how the edges that are not new are skipped.
-        written = stage, jnp.where(new, slot, self.shape[1])
-        return self.replace(
-            pair=self.pair.at[written].set(pair, mode="drop"),
-            successor=self.successor.at[written].set(successor, mode="drop"),
-            size=self.size.at[stage].add(new.astype(jnp.int32)),
-        ), (stage, slot)
+        rows = [jnp.atleast_1d(column) for column in (stage, pair, successor, wanted)]
+        few = pair.size <= FEW_ROWS
+        slot, new = (self._find_few if few else self._find_many)(*rows)
+
+        def write(edges: Self, rows: Any) -> Self:
+            stage, pair, successor, slot, new = rows
+            # Writes past the end vanish, which is how the edges that are not new are skipped.
+            written = stage, jnp.where(new, slot, self.shape[1])
+            return edges.replace(
+                pair=edges.pair.at[written].set(pair, mode="drop"),
+                successor=edges.successor.at[written].set(successor, mode="drop"),
+                size=edges.size.at[stage].add(new.astype(jnp.int32)),
+            )
+
+        found = *rows[:3], slot, new
+        edges = write_rows(write, self, found) if few else write(self, found)
+        return edges, (stage, slot.reshape(pair.shape))
 
     @property
     def _filled(self) -> Array:
@@ -130,14 +174,21 @@ class SparseEdges(Edges):
         _, states, actions = self.pairs
         return jax.ops.segment_sum(terms, pair, actions * states).reshape(actions, states)
 
-    def _find_one(
+    def _find_few(
         self, stage: Array, pair: Array, successor: Array, wanted: Array
     ) -> tuple[Array, Array]:
-        """One pass over the list, which costs less than one backup."""
-        size = at_stage(self.size, stage)
-        same = (at_stage(self.pair, stage) == pair) & (at_stage(self.successor, stage) == successor)
-        slot = jnp.where(same, jnp.arange(self.shape[1], dtype=jnp.int32), size).min()
-        return jnp.minimum(slot, size), wanted & (slot >= size)
+        """Compare each row with the list, which costs less than a backup, and with the others."""
+        size, row = at_stage(self.size, stage), jnp.arange(len(pair), dtype=jnp.int32)
+        listed = at_stage(self.pair, stage) == pair[:, None]
+        listed &= at_stage(self.successor, stage) == successor[:, None]
+        slots = jnp.arange(self.shape[1], dtype=jnp.int32)
+        slot = jnp.where(listed, slots, size[..., None]).min(-1)
+        same_stage = stage[:, None] == stage
+        same = same_stage & (pair[:, None] == pair) & (successor[:, None] == successor) & wanted
+        first = jnp.where(same, row, len(row)).min(-1)
+        new = (slot >= size) & (first == row)
+        earlier = (same_stage & new & (row < first[:, None])).sum(-1, dtype=jnp.int32)
+        return jnp.where(slot < size, slot, size + earlier), new
 
     def _find_many(
         self, stage: Array, pair: Array, successor: Array, wanted: Array

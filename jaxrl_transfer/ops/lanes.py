@@ -1,4 +1,4 @@
-"""What needs care when many runs share one `vmap`: branching, and LAPACK."""
+"""What needs care when runs share a `vmap`, or differs by device: branches, loops and LAPACK."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,6 +8,47 @@ import jax.numpy as jnp
 from jax import Array
 
 T = TypeVar("T")
+
+MOST_UNROLLED = 32
+"""The longest loop that an accelerator unrolls whole. Compiling takes time in proportion."""
+
+traced_for = jax.make_user_context(None)
+"""Inside `with traced_for(platform)`, only that platform's forms are traced, which saves time."""
+
+
+def by_device(*arguments: Any, cpu: Callable[..., T], accelerator: Callable[..., T]) -> T:
+    """One of two forms of the same computation, chosen when the program is lowered."""
+    if platform := traced_for.value:
+        return (cpu if platform == "cpu" else accelerator)(*arguments)
+    return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
+
+
+def scan(step: Callable[..., Any], first: Any, inputs: Any, reverse: bool = False) -> Any:
+    """`lax.scan` of a small step, unrolled on an accelerator, where launches would outweigh it."""
+    length = len(jax.tree.leaves(inputs)[0])
+
+    def unrolled(turns: int) -> Callable[[], Any]:
+        return lambda: jax.lax.scan(step, first, inputs, reverse=reverse, unroll=turns)
+
+    turns = length if length <= MOST_UNROLLED else MOST_UNROLLED // 4
+    return by_device(cpu=unrolled(1), accelerator=unrolled(turns))
+
+
+def settled(values: T) -> T:
+    """`values`, which an accelerator computes once and together, and not again for each use."""
+    return by_device(values, cpu=lambda x: x, accelerator=jax.lax.optimization_barrier)
+
+
+def write_rows(write: Callable[[T, Any], T], tables: T, rows: Any) -> T:
+    """`write(tables, rows)`, for indexed writes whose order does not matter.
+
+    A CPU takes the rows one at a time, since a scatter would keep its loop from being one kernel.
+    """
+
+    def one_at_a_time(tables: T, rows: Any) -> T:
+        return jax.lax.scan(lambda tables, row: (write(tables, row), None), tables, rows)[0]
+
+    return by_device(tables, rows, cpu=one_at_a_time, accelerator=write)
 
 
 @jax.custom_batching.custom_vmap
@@ -21,11 +62,38 @@ def _any_lane_rule(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
     return any_lane(flag.any(axis=0)), False
 
 
-def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
+def entry(table: Array, index: Array) -> Array:
+    """`table[index]` for an index that is not negative: the one kind of read that XLA fuses."""
+    return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+@jax.custom_batching.custom_vmap
+def lane_entry(table: Array, index: Array) -> Array:
+    """`entry` of a flat table that each lane has its own of. It has no gradient."""
+    return entry(table, index.astype(jnp.int32))
+
+
+@lane_entry.def_vmap
+def _lane_entry_rule(size: int, batched: Any, table: Array, index: Array) -> tuple[Array, bool]:
+    """Lay the tables end to end, or XLA would store a lane's number beside every index."""
+    if not batched[0]:
+        return lane_entry(table, index), True
+    index = (index if batched[1] else jax.lax.broadcast(index, [size])).astype(jnp.int32)
+    if table.size >= 2**31:
+        return jax.vmap(entry)(table, index), True
+    length = table.shape[1]
+    first = length * jax.lax.broadcasted_iota(jnp.int32, index.shape, 0)
+    return lane_entry(table.ravel(), first + index.clip(0, length - 1)), True
+
+
+def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `flag` holds, else `otherwise`.
 
     Under `vmap`, `lax.cond` always runs both sides. This skips `compute` if no lane needs it.
     """
+
+    if isinstance(flag, bool):
+        return compute() if flag else otherwise
 
     def selected() -> T:
         return jax.tree.map(lambda new, old: jnp.where(flag, new, old), compute(), otherwise)
@@ -40,4 +108,4 @@ def unbatched_on_cpu(factorise: Callable[[Array], T], matrix: Array) -> T:
     When every thread does so at once, as in a sweep, the process hangs.
     """
     one_at_a_time = jax.custom_batching.sequential_vmap(lambda matrix: factorise(matrix))
-    return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=factorise)
+    return by_device(matrix, cpu=one_at_a_time, accelerator=factorise)

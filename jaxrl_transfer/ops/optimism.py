@@ -3,11 +3,13 @@
 import math
 from typing import NamedTuple
 
+import chex
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer.ops.edges import DenseEdges, Dynamics, SparseEdges
+from jaxrl_transfer.ops.lanes import settled
 from jaxrl_transfer.ops.planning import greedy, next_moments, scan_stages, tie_order
 
 
@@ -25,8 +27,14 @@ class Bounds(NamedTuple):
     start_gap: Array  # [S] G at the first step, under the policy
 
 
+def square_root(variance: Array) -> Array:
+    """The root, whose gradient at 0 is 0 and not infinite: a certain move has no variance."""
+    return jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
+
+
 def confidence_rates(counts: Array, horizon: int, delta: ArrayLike) -> tuple[Array, Array]:
     """g1(n) / n and g2(n) / n for visit counts [..., S, A]. A count of 0 is taken as 1."""
+    chex.assert_shape(counts, (..., None, None))
     states, actions = counts.shape[-2:]
     n = jnp.maximum(counts, 1).astype(float)
     union = math.log(6 * states * actions * horizon) - jnp.log(delta)
@@ -61,8 +69,9 @@ def uncertainty(
 
 def identification_error(start_w: Array, start: Array) -> Array:
     """3 sqrt(rho W) + rho W. Algorithm 2 stops once it is at most sigma beta / 8."""
+    chex.assert_equal_shape([start_w, start])
     mean = (start * start_w).sum()
-    return 3 * jnp.sqrt(mean) + mean
+    return 3 * square_root(mean) + mean
 
 
 def value_bounds(
@@ -90,12 +99,12 @@ def value_bounds(
     linear = jnp.where(counts > 0, scale * horizon * (cap - floor) * rate1, jnp.inf)
 
     def backup(
-        following: tuple[Array, ...], h: Array, reward: Array, ended: Array, *rates: Array
-    ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-        v_upper, v_lower, next_gap = following
+        following: Array, h: Array, reward: Array, ended: Array, *rates: Array
+    ) -> tuple[Array, tuple[Array, ...]]:
+        v_upper, v_lower, next_gap = following[0], following[1], following[2]
         linear, root_rate = rates
         upper, variance = next_moments(dynamics, h, v_upper, ended)
-        lower, root = dynamics.expect(h, v_lower), jnp.sqrt(variance) * root_rate
+        lower, root = dynamics.expect(h, v_lower), square_root(variance) * root_rate
 
         bonus = 3 * root + 14 * linear + scale / horizon * (upper - lower)
         q_upper = jnp.minimum(cap, reward + upper + bonus)
@@ -103,11 +112,12 @@ def value_bounds(
         carried = (1 + 3 / horizon) * dynamics.expect(h, next_gap)
         gap = jnp.minimum(cap - floor, 6 * root + 35 * linear + carried)
 
+        q_upper, q_lower, gap = settled((q_upper, q_lower, gap))
         v_upper, action, chosen = greedy(q_upper, order)
-        values = v_upper, order.best(q_lower), jnp.where(chosen, gap, 0).sum(0)
+        values = jnp.stack([v_upper, order.best(q_lower), order.best(jnp.where(chosen, gap, 0))])
         return values, (q_upper.T, q_lower.T, gap.T, action)
 
-    last = (jnp.zeros(order.rank.shape[1]),) * 3
+    last = jnp.zeros((3, order.rank.shape[1]))
     tables = rewards, dynamics.ended, linear, jnp.sqrt(rate2) * scale
     first, (q_upper, q_lower, gap, policy) = scan_stages(backup, last, dynamics, horizon, *tables)
     return Bounds(q_upper, q_lower, gap, policy, first[2])
@@ -116,6 +126,7 @@ def value_bounds(
 def total_variation(first: Array | Dynamics, second: Array | Dynamics) -> Array:
     """Distance between two models at each pair: arrays [..., S] or two estimates of one model."""
     if not isinstance(first, Dynamics):
+        chex.assert_equal_shape_suffix([first, second], 1)
         return jnp.abs(first - jnp.asarray(second)).sum(-1) / 2
     assert isinstance(second, Dynamics) and isinstance(first.edges, DenseEdges | SparseEdges)
     moved = first.edges.total(jnp.abs(first.probability - second.probability))

@@ -5,17 +5,20 @@ or [H, S, A]. With a `key`, ties are broken by a random order of each state's ac
 none; without one, the lowest action wins. `allowed` [S, A] limits the choice in each state.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl_transfer.ops import lanes
 from jaxrl_transfer.ops.edges import Dynamics, at_stage
 from jaxrl_transfer.ops.sampling import bits
+
+FEW_ACTIONS = 8
 
 
 class Plan(NamedTuple):
@@ -71,9 +74,10 @@ def scan_stages(
     chex.assert_shape([*staged, dynamics.ended], ({1, horizon}, ...))
 
     def step(carry: Any, h: Array) -> tuple[Any, Any]:
-        return backup(carry, h, *(at_stage(table, h) for table in staged))
+        carry, row = backup(carry, h, *(at_stage(table, h) for table in staged))
+        return lanes.settled(carry), row
 
-    return jax.lax.scan(step, last, jnp.arange(horizon), reverse=True)
+    return lanes.scan(step, last, jnp.arange(horizon), reverse=True)
 
 
 def next_moments(dynamics: Dynamics, h: Array, values: Array, ended: Array) -> tuple[Array, Array]:
@@ -111,7 +115,7 @@ class Order(NamedTuple):
 
     def best(self, q: Array) -> Array:
         """[S] the greatest allowed entry of `q` [A, S]."""
-        return (q if self.allowed is None else jnp.where(self.allowed, q, -jnp.inf)).max(0)
+        return _greatest(q if self.allowed is None else jnp.where(self.allowed, q, -jnp.inf))
 
     def shuffled(self, h: Array) -> "Order":
         """Another order for each step."""
@@ -147,8 +151,14 @@ def greedy(q: Array, order: Order) -> tuple[Array, Array, Array]:
     rank = jnp.where(q >= best, order.rank, ~shortfall & ~low | order.rank & low)
     if order.allowed is not None:
         rank = jnp.where(order.allowed, rank, jnp.iinfo(jnp.int32).min)
-    action = rank.max(0) & low
-    return best, action, order.rank & low == action
+    action = _greatest(rank) & low
+    return best, action, jnp.arange(len(q))[:, None] == action
+
+
+def _greatest(by_action: Array) -> Array:
+    """The maximum over axis 0. XLA fuses a few whole-row operations, and not a reduction."""
+    few = len(by_action) <= FEW_ACTIONS
+    return functools.reduce(jnp.maximum, by_action) if few else by_action.max(0)
 
 
 def _action_bits(by_action: Array) -> int:

@@ -1,0 +1,85 @@
+"""The forms that only an accelerator runs, run here beside the CPU's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_transfer as jt
+from jaxrl_transfer import ops, testing
+from jaxrl_transfer.ops.lanes import lane_entry, traced_for
+
+
+def on_both(function, *arguments):
+    def on(platform):
+        with traced_for(platform):
+            return jax.jit(function)(*arguments)
+
+    return on("cpu"), on("cuda")
+
+
+def assert_close(first, second):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5), first, second)
+
+
+@pytest.mark.parametrize("dense", [True, False])
+def test_counting_and_planning_on_few_or_many_successors(dense):
+    spec, rng = jt.Spec(3, 2, 9), np.random.default_rng(0)
+    shape = 3, 150  # lanes, and more rows than one block
+    obs = rng.integers(9, size=shape, dtype=np.int32)
+    rows = jt.Transitions.empty(spec, shape).replace(
+        obs=obs,
+        action=rng.integers(2, size=shape, dtype=np.int32),
+        next_obs=(obs + rng.integers([[1], [4], [9]], size=shape, dtype=np.int32)) % 9,
+        reward=rng.random(shape),
+        terminated=rng.random(shape) < 0.1,
+        weight=rng.integers(3, size=shape, dtype=np.int32),
+    )
+
+    def values(rows, one_by_one):
+        model = ops.EmpiricalModel.create(spec, dense=dense)
+        model = model.add_episode(rows) if one_by_one else model.add_rows(rows)
+        q = model.on_estimate(lambda moves: ops.backward_induction(moves, model.reward[0], 3).q)
+        return q, model.visits, model.reward_variance
+
+    cpu, accelerator = on_both(jax.vmap(lambda rows: values(rows, True)), rows)
+    assert_close(cpu, accelerator)
+    assert_close(cpu, jax.jit(jax.vmap(lambda rows: values(rows, False)))(rows))
+
+
+def test_hysrl_changes_phase_at_the_same_episode_in_each_lane():
+    learner = jt.make_learner("hysrl")
+    task, source = testing.tiny_task(), jt.make_source("uniform", episodes=50)
+
+    def curves(scale):
+        lane = learner.replace(identification_scale=scale)
+        return jt.run(lane, task, source, episodes=600, checkpoints=7)[1]
+
+    cpu, accelerator = on_both(jax.vmap(curves), jnp.array([1e-6, 5e-7, 2e-6]))
+    assert len(np.unique(cpu["identification_episodes"][:, -1])) > 1
+    assert (cpu["phase"][:, -1] == 2).all()
+    assert_close(cpu, accelerator)
+
+
+def test_each_lane_reads_its_own_table_under_nested_vmaps():
+    tables, index = jnp.arange(24).reshape(2, 3, 4), jnp.array([[3, 0, 1], [2, 2, 9]])
+    got = jax.vmap(jax.vmap(lane_entry))(tables, index)
+    assert got.tolist() == [[3, 4, 9], [14, 18, 23]]
+    assert jax.vmap(lane_entry, (0, None))(tables[0], jnp.int32(1)).tolist() == [1, 5, 9]
+
+
+def test_gradients_of_the_bounds_match_finite_differences_where_moves_are_certain():
+    with jax.enable_x64():
+        moves, counts = jnp.stack([jnp.eye(2)] * 2), jnp.full((2, 2), 1e6)
+
+        def bounds(rewards, scale):
+            found = ops.value_bounds(moves, rewards, counts, horizon=3, scale=scale)
+            w = ops.uncertainty(moves, counts, 3, scale=scale).start_w
+            error = ops.identification_error(w, jnp.array([1.0, 0.0]))
+            return found.start_gap[0] + found.q_upper.sum() + found.q_lower.sum() + error
+
+        rewards, bounds = jnp.array([[0.2, 0.5], [0.7, 0.1]]), jax.jit(bounds)
+        by_reward, by_scale = jax.grad(bounds, (0, 1))(rewards, 0.5)
+        step = 1e-6 * jnp.array([[1.0, -2.0], [0.5, 3.0]])
+        change = bounds(rewards + step, 0.5 + 1e-6) - bounds(rewards - step, 0.5 - 1e-6)
+        assert (by_reward * step).sum() + by_scale * 1e-6 == pytest.approx(change / 2, rel=1e-4)
