@@ -10,7 +10,7 @@ from rwt_oracle import ACTIONS, HORIZON, SETTINGS, SPEC, STATES
 from jaxrl_transfer import Spec, Transitions, UserError, make_learner, make_task
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.models.memory import Memory
-from jaxrl_transfer.models.ratios import LearnedRatio
+from jaxrl_transfer.models.ratios import LearnedRatio, refit_ratios
 
 KEY = jax.random.key(0)
 SOURCES, EPISODES = oracle.random_rows(1, (2, 24)), oracle.random_rows(2, (6, HORIZON))
@@ -115,13 +115,13 @@ RIDGES = {name: SETTINGS[name] for name in ("ridge", "correction_ridge", "discou
 
 @jax.jit
 def tabular_q(learner, sources):
-    return sum(trained(learner, SPEC, sources, EPISODES).params.values()).mT
+    return trained(learner, SPEC, sources, EPISODES).params["q"].mT
 
 
 def test_the_tabular_sweep_is_the_one_hot_closed_form():
-    q = tabular_q(make_learner("rwt-tabular", **RIDGES), SOURCES)
+    q = tabular_q(make_learner("rwt-tabular", standardise_rewards=False, **RIDGES), SOURCES)
     expected = oracle.backward_sweep(oracle.one_hot, counted_sources(), flat(EPISODES), False, True)
-    np.testing.assert_allclose(q, expected, atol=1e-4)
+    assert_same_up_to_a_constant(q, expected)
 
 
 def test_uneven_sources_give_a_rough_baseline_that_target_data_still_corrects():
@@ -136,30 +136,31 @@ def test_uneven_sources_give_a_rough_baseline_that_target_data_still_corrects():
         ]
     )
     episodes = jax.tree.map(lambda x: x[:, None], rows.replace(weight=np.full(6, 99, "i")))
-    learner = make_learner("rwt-tabular", ratio="one")
-    tables = jax.jit(trained)(learner, spec, sources, episodes).params
+    learner = make_learner("rwt-tabular", ratio="one", standardise_rewards=False)
     mix = (2 * share - 10) / 10
-    np.testing.assert_allclose(tables["baseline"].ravel(), mix, atol=1e-3)
-    np.testing.assert_allclose(sum(tables.values()).ravel(), mix / 100, atol=1e-4)
+    for seen, left in (0, mix), (1, mix / 100):
+        rows = episodes.replace(weight=seen * episodes.weight)
+        q = jax.jit(trained)(learner, spec, sources, rows).params["q"]
+        np.testing.assert_allclose(q.ravel(), left, rtol=2e-3)
 
 
 @pytest.fixture(scope="module")
 def dqn_batch():
     learner = make_learner("rwt-dqn", ratio="known", batch_size=64, updates=1, learning_rate=0.1)
+    learner = learner.replace(standardise_rewards=False)
 
     @jax.jit
     def parts():
         state = trained(
             learner, PLANE, as_vectors(SOURCES.replace(step=None)), as_vectors(EPISODES)
         )
-        rows, last = jax.tree.map(lambda x: x[0], learner.draw(KEY, state))
-        batch = learner.batch(state, rows, learner.labels(state, rows, last))
-        stage_two = batch.replace(weight=batch.weight * (jnp.arange(64) >= 32))
+        rows, *rest = jax.tree.map(lambda x: x[0], learner.batches(KEY, state))
+        stage_two = rows.replace(weight=rows.weight * (jnp.arange(64) >= 32))
         gradients = {
-            fit: jax.grad(learner.replace(fit=fit).loss)(state.params, state, stage_two)
+            fit: jax.grad(learner.replace(fit=fit).loss)(state.params, state, stage_two, *rest)
             for fit in ("joint", "two-stage")
         }
-        return rows, batch, gradients
+        return rows, rest[1], gradients
 
     return jax.device_get(parts())
 
@@ -172,11 +173,11 @@ def test_stage_two_has_no_gradient_for_the_baseline_unless_the_fit_is_joint(dqn_
 
 
 def test_batches_are_half_source_and_last_labels_are_rewards(dqn_batch):
-    rows, batch, _ = dqn_batch
+    rows, labels, _ = dqn_batch
     assert np.isin(rows.reward[:32], SOURCES.reward[SOURCES.weight > 0]).all()
     assert np.isin(rows.reward[32:], EPISODES.reward[EPISODES.weight > 0]).all()
     ended = (rows.step == HORIZON - 1) | (rows.terminated & (rows.ratio == 1))
-    np.testing.assert_array_equal(np.isclose(batch.label, rows.reward), ended)
+    np.testing.assert_array_equal(np.isclose(labels, rows.reward), ended)
 
 
 def test_draws_follow_merged_rows_weights():
@@ -185,8 +186,8 @@ def test_draws_follow_merged_rows_weights():
 
     @jax.jit
     def drawn():
-        memory = Memory.create(SPEC, 1, 1, False).add_sources(rows)
-        return memory.obs[memory.draw(jnp.arange(8, dtype=jnp.uint32), 1, 1)[1]]
+        memory = Memory.create(SPEC, 1).add_sources(rows)
+        return memory.read(*memory.draw(jnp.arange(8, dtype=jnp.uint32), True)).obs
 
     np.testing.assert_array_equal(np.bincount(drawn()), [2, 0, 6])
 
@@ -222,11 +223,11 @@ def test_learned_ratios_converge_although_the_policies_differ(method):
 
     @jax.jit
     def estimate(seen):
-        memory = Memory.create(spec, 1, 1, False).add_sources(stack([source]))
+        memory = Memory.create(spec, 1, with_ratio=True).add_sources(stack([source]))
         memory, _ = memory.add_episode(target.replace(weight=(jnp.arange(size) < seen) * 1))
         bits = rng.integers(2**32, size=(3, 1024), dtype=np.uint32)
-        ratio = LearnedRatio.one(method, spec, memory).refit(bits, spec, memory, 1, 10.0)
-        return ratio(spec, memory, jnp.arange(size))
+        ratios = stack([LearnedRatio.one(method, spec)])
+        return refit_ratios(ratios, bits, spec, memory, 10.0)[1][0, :size]
 
     none, few, many = (np.abs(estimate(seen) - truth).mean() for seen in (0, 30, size))
     assert none == pytest.approx(np.abs(1 - truth).mean(), rel=1e-4)

@@ -34,6 +34,14 @@ def test_kernels_equal_scikit_learns():
         np.testing.assert_allclose(diagonal, oracle.diag(POINTS), atol=1e-5)
 
 
+def test_many_coordinates_and_a_function_of_ones_own():
+    x = RNG.normal(size=(5, 40))
+    own = Kernel(length=6.0, function=lambda x, y: 1 / (1 + ((x - y) ** 2).sum() / 2))
+    found = jax.jit(lambda x: [gram(k, x, x[:3]) for k in (Kernel(length=6.0), own)])(x)
+    expected = [k(x, x[:3]) for k in (sk.RBF(6), sk.RationalQuadratic(6))]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_distances_survive_a_far_origin():
     near = np.arange(4.0)[:, None]
     np.testing.assert_allclose(gram(Kernel(), near + 1e6, near + 1e6), sk.RBF()(near), atol=1e-6)
@@ -213,6 +221,73 @@ class TestDensityRatios:
 
         expected = minimize(loss, np.zeros(4)).x
         np.testing.assert_allclose(self.fitted(density_ratio.ulsif), expected, atol=2e-3)
+
+
+def slope_cases():
+    weight, labels = np.arange(12.0) % 3, RNG.normal(size=12)
+    repeated = np.vstack([POINTS[:11], POINTS[:1]])
+
+    def matrix(x, kind="matern-3/2"):
+        return gram(
+            Kernel(kind, x[0], x[1]), x[2] * repeated + x[2] ** 2, x[2] * repeated + x[2] ** 2
+        )
+
+    def summary(fit, *values):
+        return sum(x.sum() for x in (fit.information_gain, fit.effective_dimension, *values))
+
+    def dual(x):
+        k = matrix(x)
+        fit = DualRidge.fit(k, x[3] * weight, x[4])
+        return summary(fit, fit.predict(k, labels), fit.inverted().width(k, jnp.diagonal(k)))
+
+    def table(x):
+        fit = TableRidge.fit(matrix(x), x[3] * weight, x[4]).update(0, x[3])
+        return summary(fit, fit.predict(weight * labels), fit.width())
+
+    def features(x):
+        points = (matrix(x)[:, :4] @ nystrom_map(matrix(x)[:4, :4])).at[5].set(0)
+        fit = FeatureRidge.fit(points, x[3] * weight, x[4])
+        return summary(fit, fit.predict(points, weight * labels @ points), fit.width(points))
+
+    def ratios(x):
+        samples = x[0] * POINTS, x[1] * weight, POINTS[:6] + x[2], x[3] * weight[:6], x[4]
+        fits = density_ratio.ulsif, density_ratio.kliep, density_ratio.classifier
+        return sum((fit(*samples) * labels[:3]).sum() for fit in fits)
+
+    def others(x):
+        kinds = "squared-exponential", "matern-1/2", "matern-5/2", "linear"
+        radii = lemma_radii(2, jnp.int32(8), 0.0, x[3], x[4], x[:3], x[0])
+        return sum(matrix(x, kind).mean() for kind in kinds) + sum(radii)
+
+    return [dual, table, features, ratios, others]
+
+
+@pytest.mark.parametrize("function", slope_cases())
+def test_slopes_equal_finite_differences_at_padding_and_repeated_points(function):
+    x, both = np.array([0.9, 1.3, 0.6, 1.1, 0.7], "f"), jax.jit(jax.value_and_grad(function))
+    differences = [
+        (both(x + step)[0] - both(x - step)[0]) / 0.02 for step in np.eye(5, 5, 0, "f") / 100
+    ]
+    np.testing.assert_allclose(both(x)[1], differences, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: aligned_labels(np.ones(3), 1.0, np.ones((3, 1)), 0.9),
+        lambda: residuals(np.ones((3, 1)), np.ones(3), np.ones(3), 0.9),
+        lambda: gram(Kernel(), POINTS, POINTS[:, :1]),
+        lambda: DualRidge.fit(np.eye(3), np.ones(2), 1.0),
+        lambda: DualRidge.fit(np.eye(3), np.ones(3), 1.0).solve(np.ones((3, 1))),
+        lambda: TableRidge.fit(np.eye(3), np.ones(3), 1.0).predict(np.ones(1)),
+        lambda: FeatureRidge.fit(POINTS, np.ones((12, 1)), 1.0),
+        lambda: density_ratio.kliep(POINTS, np.ones(1), POINTS, np.ones(12), 1.0),
+        lambda: density_ratio.effective_sample_size(np.ones(3), np.ones((3, 1))),
+    ],
+)
+def test_shapes_that_would_broadcast_are_refused(call):
+    with pytest.raises(AssertionError, match="Chex"):
+        jax.eval_shape(call)
 
 
 def test_a_fit_can_be_differentiated():

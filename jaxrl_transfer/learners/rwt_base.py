@@ -1,6 +1,7 @@
-"""What the three RWT learners share: their data, its ratios, and the baselines' settings."""
+"""What the three RWT learners share: their data and its ratios, the sweep, and how they choose."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -9,15 +10,17 @@ from jax import Array
 
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
-from jaxrl_transfer.core.protocols import Learner
+from jaxrl_transfer.core.protocols import Learner, Policy, Preferences
 from jaxrl_transfer.core.pytree import PyTree, setting
-from jaxrl_transfer.models.memory import Memory
-from jaxrl_transfer.models.ratios import ESTIMATORS, MOST_COORDINATES, LearnedRatio
+from jaxrl_transfer.models.approximator import Examples
+from jaxrl_transfer.models.forms import Backups, Form, Later
+from jaxrl_transfer.models.memory import Memory, MergedMemory, Sides
+from jaxrl_transfer.models.ratios import ESTIMATORS, MOST_COORDINATES, LearnedRatio, refit_ratios
 from jaxrl_transfer.ops import sampling
+from jaxrl_transfer.ops.alignment import aligned_labels
 from jaxrl_transfer.ops.density_ratio import effective_sample_size, shrunk_ratio
 from jaxrl_transfer.ops.lanes import when
-
-DIAGNOSTIC_SAMPLES = 4096
+from jaxrl_transfer.ops.planning import masked_argmax
 
 
 class RWTState(PyTree):
@@ -37,20 +40,10 @@ class RWTState(PyTree):
         return self.episodes == self.next_refit
 
 
-class Sides(PyTree):
-    """The memory as the regressions see it, [n, C]: the target, then all sources pooled (eq. 7).
-
-    Without a correction there is one side, which holds all the data. Each entry is a mean.
-    """
-
-    weight: Array
-    reward: Array
-    reward_variance: Array
-    ratio: Array
-
-
 class RWTLearner(Learner):
     """Re-weighted targeting (Chai et al., 2026): a baseline from sources, plus a correction."""
+
+    heeds_allowed = True
 
     transfer: Literal["rwt", "pooled", "none"] = setting(
         "rwt", doc="Align and correct source data, pool it as it is, or ignore it.", static=True
@@ -72,46 +65,63 @@ class RWTLearner(Learner):
     )
     discount: float = setting(1.0, doc="The paper's gamma.", above=0, most=1)
 
+    def action_values(self, state: Any, exploring: bool) -> Preferences:
+        """Q [A] at an observation and step, up to a constant and a scale."""
+        raise NotImplementedError
+
+    def random_chance(self, state: Any) -> Array | float:
+        return 0.0
+
+    def act(self, key: Array, state: Any, obs: Array, h: Array) -> Array:
+        q = self.action_values(state, True)(obs, h)
+        return epsilon_greedy(key, q, self.random_chance(state), _allowed(state.spec, obs))
+
+    def recommend(self, state: Any) -> Policy:
+        q = self.action_values(state, False)
+        return lambda obs, h: masked_argmax(q(obs, h), _allowed(state.spec, obs))
+
+    def preferences(self, key: Array, state: Any, exploring: bool) -> Preferences:
+        q, chance = self.action_values(state, exploring), self.random_chance(state)
+        if not exploring:
+            return q
+        return lambda obs, h: _ranking(key, q(obs, h), chance, _allowed(state.spec, obs))
+
     @property
     def uses_known_ratio(self) -> bool:
-        return self.transfer == "rwt" and self.ratio == "known"
+        return self.reads_ratio and self.ratio == "known"
+
+    @property
+    def reads_ratio(self) -> bool:
+        return self.transfer == "rwt"
 
     def slots_used(self, state: Any) -> Array:
         return state.memory.size
 
-    def add_sources(self, state: Any, sources: Transitions) -> Any:
-        return state.replace(memory=state.memory.add_sources(sources))
-
     def diagnostics(self, key: Array, state: Any) -> dict[str, Array]:
         memory: Memory = state.memory
-        if not self.corrects(memory):
+        if not (self.reads_ratio and memory.sources):
             return {}
-        if memory.visits is None:
-            bits = sampling.bits(key, (DIAGNOSTIC_SAMPLES,))
-            weight = memory.totals[1:].sum() / DIAGNOSTIC_SAMPLES * jnp.ones(DIAGNOSTIC_SAMPLES)
-            ratio = self.drawn_ratio(state, *memory.draw(bits, 1, memory.sources))
-            return {"effective_sample_size": effective_sample_size(weight, ratio)}
-        target, sources = memory.weight[0], memory.weight[1:]
-        covered = jnp.where(memory.visits[1:].any(0)[memory.pair], target, 0)
-        missing = jnp.where(sources.any(0), 0, covered)
-        return {
-            "effective_sample_size": effective_sample_size(sources, self.source_ratios(state)),
-            "source_coverage": covered.sum() / jnp.maximum(target.sum(), 1),
-            "missing_mass": missing.sum() / jnp.maximum(covered.sum(), 1),
-        }
+        weight = memory.rows.weight
+        sources = jnp.where(memory.data_set > 0, weight, 0)
+        ratio = jnp.ones(weight.shape) if memory.ratio is None else memory.ratio
+        found = {"effective_sample_size": effective_sample_size(sources, ratio)}
+        if isinstance(memory, MergedMemory):
+            covered = jnp.where(memory.pair_visits[1:].any(0), weight[0], 0)
+            missing = jnp.where(sources.any(0), 0, covered)
+            found["source_coverage"] = covered.sum() / jnp.maximum(weight[0].sum(), 1)
+            found["missing_mass"] = missing.sum() / jnp.maximum(covered.sum(), 1)
+        return found
 
     def corrects(self, memory: Memory) -> bool:
         """Whether there are two stages. With no source, RWT is the target-only learner."""
         return self.transfer == "rwt" and memory.sources > 0
 
-    def centres_ratio(self, state: RWTState) -> bool:
+    def centres_ratio(self, memory: Memory) -> bool:
         """Whether labels are centred on the value of staying put. A ratio of 1 needs no centre."""
-        return (
-            self.centre and self.corrects(state.memory) and self.ratio_method(state.spec) != "one"
-        )
+        return self.centre and self.corrects(memory) and memory.ratio is not None
 
     def ratio_method(self, spec: Spec) -> str:
-        if self.transfer != "rwt":
+        if not self.reads_ratio:
             return "one"
         if self.ratio == "counts" and not spec.num_states:
             raise UserError('ratio = "counts" needs a task with a finite set of states.')
@@ -132,70 +142,121 @@ class RWTLearner(Learner):
         count = 0 if self.transfer == "none" else len(sources.weight)
         if self.uses_known_ratio and not count:
             raise UserError('ratio = "known" needs source data, and this run has none.')
-        memory = Memory.create(spec, count, stages, self.uses_known_ratio).add_sources(sources)
-        ratios = None
-        if (method := self.ratio_method(spec)) in ESTIMATORS and count:
-            one = LearnedRatio.one(method, spec, memory)
+        method, ratios = self.ratio_method(spec) if count else "one", None
+        if method in ESTIMATORS:
+            one = LearnedRatio.one(method, spec)
             ratios = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), one)
+        memory = Memory.create(spec, count, stages, method != "one")
+        memory = memory.add_sources(self.with_ratios(spec, None, sources))
         counters = {"episodes": jnp.int32(0), "next_refit": jnp.int32(0)}
         return {"spec": spec, "memory": memory, "ratios": ratios, **counters}
+
+    def add_sources(self, state: Any, sources: Transitions) -> Any:
+        sources = self.with_ratios(state.spec, state.ratios, sources)
+        return state.replace(memory=state.memory.add_sources(sources))
 
     def observe(self, key: Array, state: Any, episode: Transitions) -> tuple[Any, Array]:
         """The state with a target episode stored and ratios brought up to date, and its slots."""
         memory, slots = state.memory.add_episode(episode)
         wait = jnp.where(state.refit_due, 1 + state.episodes // 2, 0)
-        state = state.replace(
-            memory=memory, episodes=state.episodes + 1, next_refit=state.next_refit + wait
+        state = state.replace(episodes=state.episodes + 1, next_refit=state.next_refit + wait)
+        if (learned := state.ratios) is None:
+            return self.recounted(state.replace(memory=memory)), slots
+        bits = sampling.bits(key, (3, self.ratio_samples))
+        ratios, table = when(
+            state.refit_due,
+            lambda: refit_ratios(learned, bits, state.spec, memory, self.ratio_shrinkage),
+            (learned, memory.ratio),
         )
-        if state.ratios is None:
-            return state, slots
+        return state.replace(memory=memory.replace(ratio=table), ratios=ratios), slots
 
-        def refit(source: tuple[LearnedRatio, Array]) -> LearnedRatio:
-            ratio, data_set = source
-            bits = sampling.bits(key, (3, self.ratio_samples))
-            return ratio.refit(bits, state.spec, memory, data_set, self.ratio_shrinkage)
+    def recounted(self, state: Any) -> Any:
+        """The state with the ratios that its counts give, if that is where they come from."""
+        if state.memory.ratio is None or self.ratio_method(state.spec) != "counts":
+            return state
+        moves, visits = state.memory.rows.weight, state.memory.pair_visits
+        ratio = shrunk_ratio(moves[0], visits[0], moves, visits, self.ratio_shrinkage)
+        return state.replace(memory=state.memory.replace(ratio=ratio))
 
-        sources = state.ratios, 1 + jnp.arange(memory.sources, dtype=jnp.int32)
-        ratios = when(state.refit_due, lambda: jax.lax.map(refit, sources), state.ratios)
-        return state.replace(ratios=ratios), slots
+    def sweep(
+        self,
+        state: RWTState,
+        form: Form,
+        sides: Sides,
+        level: Array | float,
+        value: Callable[[Array, Array], Array],
+    ) -> tuple[Array, Later]:
+        """Lines 15 to 25: from the last step to the first, rebuild all labels and fit them.
 
-    def source_ratios(self, state: RWTState, slot: Any = slice(None)) -> Array:
-        """[M, N] each source's ratio for the transitions in these slots; by default, all."""
-        memory, method = state.memory, self.ratio_method(state.spec)
-        if memory.ratio is not None:
-            return memory.ratio[1:, slot]
-        if state.ratios is not None:
-            index = jnp.arange(len(memory.action)) if isinstance(slot, slice) else slot
-            return jax.vmap(lambda ratio: ratio(state.spec, memory, index))(state.ratios)
-        moves = memory.weight[:, slot]
-        if method == "counts" and memory.visits is not None:
-            visits = memory.visits[:, memory.pair[slot]]
-            return shrunk_ratio(moves[0], visits[0], moves[1:], visits[1:], self.ratio_shrinkage)
-        return jnp.ones(moves[1:].shape)
+        Gives each step's coefficients of Q less its prior mean, and the fit that they came from.
 
-    def drawn_ratio(self, state: RWTState, data_set: Array, slot: Array) -> Array:
-        """[N] the ratio of source visits from `Memory.draw`."""
-        return self.source_ratios(state, slot)[data_set - 1, jnp.arange(len(slot))]
+        Args:
+            level: The prior mean of a reward.
+            value: [P] the values at the points ahead, from their Q [A, P] and the step.
+        """
+        _, points, last = form.ahead(state.memory)
+        backups = form.backups(state.memory, sides)
 
-    def sides(self, state: RWTState) -> Sides:
-        memory = state.memory
-        ratio = jnp.concatenate([jnp.ones((1, len(memory.action))), self.source_ratios(state)])
-        sets = Sides(memory.weight.astype(float), memory.reward, memory.reward_variance, ratio)
-        kept = int(self.corrects(memory))
-        if memory.sources == kept:
-            return sets
-        rest = jax.tree.map(lambda x: x[kept:], sets)
-        weight = rest.weight.sum(0)
-        share = rest.weight / jnp.maximum(weight, 1)
-        reward = (share * rest.reward).sum(0)
-        variance = (share * (rest.reward_variance + (rest.reward - reward) ** 2)).sum(0)
-        pooled = Sides(weight, reward, variance, (share * rest.ratio).sum(0))
-        return jax.tree.map(lambda x, last: jnp.concatenate([x[:kept], last[None]]), sets, pooled)
+        def backup(later: Later, h: Array) -> tuple[Later, tuple[Array, Later]]:
+            rows = backups(h, later)
+            labels, prior_mean = self.labels(state.memory, rows, level)
+            fitted = form.two_stages(h).fit(
+                Examples(rows.inputs, labels[0], rows.weight[0]),
+                Examples(rows.inputs, rows.reward[-1] - prior_mean, rows.weight[-1]),
+                rows.next_value[-1],
+                self.discount,
+            )
+            total = fitted.baseline.coefficients
+            if fitted.correction is not None:
+                total = fitted.correction.coefficients.at[: len(total)].add(total)
+            return Later(value(prior_mean + form.predict(total, points), h), total), (total, later)
+
+        return jax.lax.scan(backup, last, jnp.arange(state.spec.horizon), reverse=True)[1]
+
+    def labels(self, memory: Memory, rows: Backups, level: Array | float) -> tuple[Array, Array]:
+        """Each side's labels (eq. 4) less the prior mean of Q, and that mean."""
+        centre = rows.staying_value if self.centres_ratio(memory) else 0.0
+        labels = aligned_labels(rows.reward, rows.ratio, rows.next_value, self.discount, centre)
+        prior_mean = level + self.discount * rows.mean_value * self.centre
+        return labels - prior_mean, prior_mean
+
+    def with_ratios(self, spec: Spec, ratios: Any, sources: Transitions) -> Transitions:
+        """Source rows [M, N] with the ratio that each has until the next is estimated."""
+        if self.uses_known_ratio:
+            if sources.ratio is None and sources.weight.size:
+                raise UserError(
+                    "This source data has no known density ratio. Choose an estimated one."
+                )
+            return sources
+        if ratios is None:
+            return sources.replace(ratio=jnp.ones(sources.weight.shape))
+        return sources.replace(
+            ratio=jax.vmap(lambda ratio, rows: ratio(spec, rows))(ratios, sources)
+        )
 
 
-def epsilon_greedy(key: Array, q: Array, epsilon: Array | float = 0.0) -> Array:
-    """A uniform action with chance `epsilon`, else a uniform one among the best of `q` [A]."""
-    draws = sampling.uniforms(key, (len(q) + 1,))(0)
+def best_value(spec: Spec, q: Array, obs: Any) -> Array:
+    """[N] the greatest entry of `q` [A, N] that is allowed at each observation."""
+    return _only(q, None if spec.allowed is None else spec.allowed[obs].T).max(0)
+
+
+def epsilon_greedy(
+    key: Array, q: Array, epsilon: Array | float = 0.0, allowed: Array | None = None
+) -> Array:
+    """A uniform allowed action with chance `epsilon`, else one of the best of `q` [A]."""
+    return masked_argmax(_ranking(key, q, epsilon, allowed), allowed)
+
+
+def _ranking(key: Array, q: Array, epsilon: Array | float, allowed: Array | None) -> Array:
+    """[A] scores that are random with chance `epsilon`, else follow `q` and shuffle its best."""
+    draws, best = sampling.uniforms(key, (len(q) + 1,))(0), _only(q, allowed).max()
     # XLA may compute q twice and round it differently. If none reaches the best, the nearest wins.
-    best = q.max()
-    return jnp.where((draws[0] < epsilon) | (q >= best), draws[1:], q - best).argmax()
+    return jnp.where((draws[0] < epsilon) | (q >= best), draws[1:], q - best)
+
+
+def _only(q: Array, allowed: Array | None) -> Array:
+    return q if allowed is None else jnp.where(allowed, q, -jnp.inf)
+
+
+def _allowed(spec: Spec, obs: Array) -> Array | None:
+    return None if spec.allowed is None else jnp.asarray(spec.allowed)[obs]

@@ -1,4 +1,4 @@
-"""RWT Q-learning with neural networks (Chai et al., section 5 and Appendix D)."""
+"""RWT Q-learning with neural networks (Chai et al., section 5 and Appendix D), and its rivals."""
 
 from typing import Any, Literal
 
@@ -6,65 +6,46 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.own import check_own
 from jaxrl_transfer.core.pytree import setting
-from jaxrl_transfer.learners.rwt_replay import Batch, ReplayLearner, ReplayState
-from jaxrl_transfer.models.memory import coordinates, moments, spread
-from jaxrl_transfer.ops.moments import merge_moments
-
-
-class Network(nn.Module):
-    """A ReLU network from inputs [d, N] to values [A, N], which start at zero.
-
-    With the batch on the last axis, the narrow first and last layers vectorise on a CPU, which
-    nearly halves the time of an update against `nn.Dense`.
-    """
-
-    hidden: tuple[int, ...]
-    actions: int
-
-    @nn.compact
-    def __call__(self, x: Array, offset_scale: ArrayLike = 1.0) -> Array:
-        weights = nn.initializers.lecun_normal(in_axis=1, out_axis=0)
-        for index, width in enumerate(self.hidden):
-            # Biases start apart, or every unit's kink would pass through the mean state.
-            bias = self.param(f"bias_{index}", nn.initializers.normal(0.5), (width, 1))
-            x = nn.relu(self.param(f"kernel_{index}", weights, (width, len(x))) @ x + bias)
-        kernel = self.param("kernel_out", nn.initializers.zeros, (self.actions, len(x)))
-        offset = self.param("bias_out", nn.initializers.zeros, (self.actions, 1))
-        return kernel @ x + offset_scale * offset
-
-
-class DQNState(ReplayState):
-    """Attributes:
-    mean, variance: [d] of the coordinates of all observations in the memory.
-    """
-
-    mean: Array
-    variance: Array
+from jaxrl_transfer.learners.rwt_replay import ReplayLearner, ReplayState
+from jaxrl_transfer.models.approximator import TwoStages
+from jaxrl_transfer.models.network import MLP, Network
+from jaxrl_transfer.models.ratios import LARGEST_RATIO
+from jaxrl_transfer.models.scaling import Scaling, coordinates
 
 
 class RWTDQN(ReplayLearner):
     """Re-weighted targeting with a network for each stage, replay, and epsilon-greedy actions."""
 
+    transfer: Literal["rwt", "pooled", "none", "source", "fine-tune", "darc"] = setting(
+        "rwt",
+        doc="Or learn from the sources: alone, before the target, or with DARC's rewards.",
+        static=True,
+    )
     hidden: tuple[int, ...] = setting(
         (128,), doc="The baseline's hidden layers.", static=True, least=1, most=8192
     )
     correction_hidden: tuple[int, ...] = setting(
         (32,), doc="The correction's; [] makes it linear.", static=True, least=1, most=8192
     )
+    network: Any = setting(
+        None, doc="From Python: the baseline as a flax module, [N, d] to [N, A].", static=True
+    )
+    correction_network: Any = setting(None, doc="The same for the correction.", static=True)
     fit: Literal["joint", "two-stage"] = setting(
         "joint", doc="joint lets target data repair the baseline's error too.", static=True
     )
     correction_ridge: float = setting(
-        10.0, doc="Eq. 8's lambda tilde, on the weights of the correction's last layer.", least=0
+        10.0, doc="Eq. 8's lambda tilde, on the built-in correction's last weights.", least=0
     )
     offset_speed: float = setting(
         10.0, doc="How much faster the correction learns each action's constant.", above=0
     )
+    darc_weight: float = setting(1.0, doc="Multiplies DARC's log ratio.", least=0)
     step_input: bool = setting(True, doc="Give the networks the step too.", static=True)
     standardise: bool = setting(True, doc="Scale inputs by their running moments.", static=True)
     input_scale: float = setting(
@@ -76,72 +57,84 @@ class RWTDQN(ReplayLearner):
         super().validate()
         if not self.step_input and self.stages != "apart" and self.discount == 1:
             raise UserError("With step_input = false no horizon ends the sum: lower the discount.")
+        for name in ("network", "correction_network"):
+            module = getattr(self, name)
+            check_own(name, module, isinstance(module, nn.Module), "a flax.linen module")
 
     @property
     def sees_step(self) -> bool:
         return self.step_input
 
     @property
-    def is_joint(self) -> bool:
-        return self.fit == "joint"
+    def reads_ratio(self) -> bool:
+        return self.transfer in ("rwt", "darc")
 
-    def init(self, key: Array, spec: Spec, sources: Transitions) -> DQNState:
+    def source_share(self, pretraining: bool) -> float:
+        return {"source": 1, "darc": 1, "fine-tune": pretraining}.get(self.transfer, 0.5)
+
+    def ratio_method(self, spec: Spec) -> str:
+        method = super().ratio_method(spec)
+        if self.transfer == "darc" and method == "one":
+            raise UserError('transfer = "darc" needs a density ratio, and here it would be "one".')
+        by_default = self.transfer == "darc" and (self.ratio, method) == ("auto", "kliep")
+        return "classifier" if by_default else method
+
+    def init(self, key: Array, spec: Spec, sources: Transitions) -> ReplayState:
         if spec.by_stage and not self.step_input:
             raise UserError("This task differs by stage, so it needs step_input = true.")
-        shared = self.shared_fields(spec, sources)
-        memory = shared["memory"]
-        mean, variance = moments(coordinates(spec.features, memory.obs), memory.weight.sum(0))
-        state = DQNState(
-            **shared, params=None, lagged=None, optimiser=None, mean=mean, variance=variance
-        )
-        example = self.inputs(state, memory.obs[:1], memory.step[:1])
-        *keys, train_key = jax.random.split(key, 3)
-        parts = ("baseline", "correction")[: 1 + self.corrects(memory)]
-        params = {
-            part: self._network(spec, part).init(key, example)
-            for part, key in zip(parts, keys, strict=False)
-        }
-        return self.pretrained(train_key, state.replace(params=params))
+        if self.source_share(False) == 1 and not len(sources.weight):
+            raise UserError(f'transfer = "{self.transfer}" needs source data. This run has none.')
+        state = self.unstarted(spec, sources)
+        rows = Transitions.empty(spec, (1,))
+        example, params = self.inputs(state, rows.obs, rows.action), {}
+        # Fused with the hashes that made them, these keys take a GPU's compiler many minutes.
+        *keys, train_key = jax.lax.optimization_barrier(jax.random.split(key, 3))
+        for (part, module), part_key in zip(self._modules(state).items(), keys, strict=False):
+            q, params[part] = module.init_with_output(part_key, example)
+            if jnp.shape(q) != (1, spec.num_actions) or set(params[part]) != {"params"}:
+                raise UserError(
+                    f"The {part}'s network must have parameters and no other variables, and turn "
+                    f"inputs [N, {example.shape[1]}] into values [N, {spec.num_actions}]."
+                )
+        return self.pretrained(train_key, state, params)
 
-    def update(self, key: Array, state: DQNState, episode: Transitions) -> DQNState:
-        return super().update(key, self._with_moments(state, episode), episode)
+    def measured(self, state: ReplayState, rows: Transitions) -> dict[str, Scaling]:
+        points = coordinates(state.spec.features, rows.obs)
+        return super().measured(state, rows) | {"obs": Scaling.of(points, rows.weight)}
 
-    def add_sources(self, state: DQNState, sources: Transitions) -> DQNState:
-        if not state.memory.sources:
-            return state
-        return super().add_sources(self._with_moments(state, sources.flatten()), sources)
-
-    def inputs(self, state: DQNState, obs: Array, h: Array) -> Array:
+    def inputs(self, state: ReplayState, obs: Array, h: Array) -> Array:
         spec = state.spec
         if spec.num_states and spec.features is None:
             x = jax.nn.one_hot(obs, spec.num_states)
         else:
             x = coordinates(spec.features, obs)
-            if self.standardise:
-                x = (x - state.mean) / spread(state.mean, state.variance)
+            x = state.scalings["obs"](x) if self.standardise else x
         x = self.input_scale * x.T
-        return jnp.vstack([x, (2 * h + 1) / spec.horizon - 1]) if self.step_input else x
+        return (jnp.vstack([x, (2 * h + 1) / spec.horizon - 1]) if self.step_input else x).T
 
-    def outputs(self, state: DQNState, part: str, params: Any, inputs: Array) -> Array:
-        # Adam's steps ignore scale, so a multiplied parameter moves its output that much faster.
-        scale = self.offset_speed if part == "correction" else 1.0
-        return jnp.asarray(self._network(state.spec, part).apply(params, inputs, scale))
+    def networks(self, state: ReplayState, params: Any) -> TwoStages:
+        networks = (Network(module, params[part]) for part, module in self._modules(state).items())
+        return TwoStages(*networks, detached=self.fit == "two-stage")
 
-    def loss(self, params: Any, state: DQNState, batch: Batch) -> Array:
-        loss = super().loss(params, state, batch)
-        if "correction" not in params:
+    def in_standard_units(self, state: ReplayState, rows: Transitions) -> tuple[Array, Array]:
+        reward, ending = super().in_standard_units(state, rows)
+        if self.transfer == "darc":  # Eysenbach et al., 2021
+            assert rows.ratio is not None
+            reward += self.darc_weight * jnp.log(rows.ratio.clip(1 / LARGEST_RATIO, LARGEST_RATIO))
+        return reward, ending
+
+    def loss(self, params: Any, state: ReplayState, *batch: Any) -> Array:
+        loss = super().loss(params, state, *batch)
+        if "correction" not in params or self.correction_network is not None:
             return loss
         # Without it, the correction fits the noise of the first episodes and spoils the baseline.
         size = (params["correction"]["params"]["kernel_out"] ** 2).sum()
         return loss + self.correction_ridge * size / (2 * jnp.maximum(state.memory.totals[0], 1))
 
-    def _network(self, spec: Spec, part: str) -> Network:
-        hidden = self.hidden if part == "baseline" else self.correction_hidden
-        return Network(hidden, spec.num_actions)
-
-    def _with_moments(self, state: DQNState, rows: Transitions) -> DQNState:
-        added = rows.weight.sum()
-        share = added / jnp.maximum(added + state.memory.totals.sum(), 1)
-        new = moments(coordinates(state.spec.features, rows.obs), rows.weight)
-        mean, variance = merge_moments(state.mean, state.variance, *new, share)
-        return state.replace(mean=mean, variance=variance)
+    def _modules(self, state: ReplayState) -> dict[str, nn.Module]:
+        actions = state.spec.num_actions
+        modules = {"baseline": self.network or MLP(self.hidden, actions)}
+        if self.corrects(state.memory):
+            default = MLP(self.correction_hidden, actions, self.offset_speed)
+            modules["correction"] = self.correction_network or default
+        return modules

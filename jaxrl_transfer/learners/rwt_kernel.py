@@ -1,6 +1,7 @@
 """OFU-RWT Q-learning with kernel ridge regression (Chai et al., Algorithm 1 and section 4.2)."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,15 @@ from jax import Array
 
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
-from jaxrl_transfer.core.protocols import Policy
+from jaxrl_transfer.core.protocols import Preferences
 from jaxrl_transfer.core.pytree import PyTree, setting
-from jaxrl_transfer.learners.rwt_base import RWTLearner, RWTState, Sides, epsilon_greedy
-from jaxrl_transfer.models.kernel_forms import DualForm, FeatureForm, Form, TableForm
-from jaxrl_transfer.models.kernel_prior import Prior, choose_sample, refit_priors
-from jaxrl_transfer.models.memory import Memory
-from jaxrl_transfer.ops.alignment import aligned_labels, lemma_radii
+from jaxrl_transfer.learners.rwt_base import RWTLearner, RWTState, best_value
+from jaxrl_transfer.models.forms import Later
+from jaxrl_transfer.models.kernel_forms import DualForm, FeatureForm, KernelForm, TableForm
+from jaxrl_transfer.models.kernel_prior import KernelPrior, choose_sample, refit_priors
+from jaxrl_transfer.models.memory import Memory, Sides
+from jaxrl_transfer.models.scaling import Scaling
+from jaxrl_transfer.ops.alignment import lemma_radii
 from jaxrl_transfer.ops.edges import at_stage
 from jaxrl_transfer.ops.kernels import Kernel
 from jaxrl_transfer.ops.lanes import when
@@ -38,20 +41,15 @@ class Lemma(PyTree):
     ratio_error: float = setting(0.0, doc="Budget for the ratio's mean squared error.", least=0)
 
 
-class Sweep(NamedTuple):
-    coefficients: Array  # [H, A, ...] of Q, less a constant at each step
-    labels: Array  # [H, n, C] less the same constant
-
-
 class KernelState(RWTState):
     """Attributes:
-    level: The prior mean of a reward.
+    rewards: Their moments at the last fit, if the kernel's size is fitted. The mean is the prior's.
     coefficients: Of the optimistic sweep.
     """
 
-    form: Form
-    level: Array
-    coefficients: Array
+    form: KernelForm
+    rewards: Scaling
+    coefficients: Any
 
 
 class RWTKernel(RWTLearner):
@@ -91,42 +89,62 @@ class RWTKernel(RWTLearner):
         if self.lemma is not None and self.fit == "joint" and self.transfer == "rwt":
             raise UserError('Lemma B.1 is the bonus of fit = "two-stage". Set that too.')
 
+    @property
+    def is_unit_free(self) -> bool:
+        """A given variance or ridge is in the rewards' units, and Lemma B.1 takes them as 1."""
+        given = jax.tree.leaves((self.kernel, self.correction_kernel), lambda x: type(x) is Kernel)
+        fixed = self.ridge, self.correction_ridge, self.lemma, *(term.variance for term in given)
+        return self.centre and all(x is None for x in fixed)
+
     def init(self, key: Array, spec: Spec, sources: Transitions) -> KernelState:
         shared = self.shared_fields(spec, sources)
-        form = self._unbuilt_form(spec, shared["memory"])
-        state = KernelState(**shared, form=form, level=jnp.zeros(()), coefficients=jnp.zeros(()))
-        sides = self.sides(state)
-        level = self._level(state, sides)
-        variance = _label_variance(spec, sides.weight, sides.reward - level)
-        priors = [prior.replace(variances=prior.guess(variance)) for prior in self._priors(state)]
-        form = form.replace(priors=tuple(priors)).rebuild(state.memory, sides.weight)
-        return self._planned(state.replace(form=form, level=level), sides)
-
-    def act(self, key: Array, state: KernelState, obs: Array, h: Array) -> Array:
-        points = state.form.embed(obs[None])
-        q = state.form.predict(state.coefficients[h], points) + self.bonus(state, h, points)
-        return epsilon_greedy(key, q[:, 0])
+        form, sides = self._unbuilt_form(spec, shared["memory"]), self._sides(shared["memory"])
+        state = KernelState(
+            **shared, form=form, rewards=self._rewards(form, sides), coefficients=None
+        )
+        variance = _label_variance(state, sides.weight, sides.reward - state.rewards.mean)
+        priors = [prior.replace(variances=prior.guess(variance)) for prior in _standardised(state)]
+        return self.refactored(state.replace(form=form.replace(priors=tuple(priors))))
 
     def update(self, key: Array, state: KernelState, episode: Transitions) -> KernelState:
         ratio_key, fit_key = split(key)
         state, slots = self.observe(ratio_key, state, episode)
-        sides = self.sides(state)
+        sides = self._sides(state.memory)
         state = state.replace(form=state.form.observe(state.memory, sides.weight, episode, slots))
-        if self._fits(state.form) or isinstance(state.form, FeatureForm):
-            fitted = state.form, state.level
-            form, level = when(state.refit_due, lambda: self._refit(fit_key, state, sides), fitted)
-            state = state.replace(form=form, level=level)
-        return self._planned(state, sides)
+        if _has_free_parts(state.form) or isinstance(state.form, FeatureForm):
+            due = state.refit_due
+            if self._fits_level(state.form) and state.spec.reward_bounds is None:
+                # While all rewards are equal their unit is unknown, so the first other one is news.
+                differs = ~jnp.isclose(episode.reward, state.rewards.mean, 1e-6, 0)
+                due |= state.rewards.is_flat & (differs & (episode.weight > 0)).any()
+            fitted = state.form, state.rewards
+            form, rewards = when(due, lambda: self._refit(fit_key, state, sides), fitted)
+            state = state.replace(form=form, rewards=rewards)
+        return state.replace(coefficients=self.plan(state, sides, optimistic=True)[0])
 
     def add_sources(self, state: KernelState, sources: Transitions) -> KernelState:
         if not state.memory.sources:
             return state
         state = super().add_sources(state, sources)
-        return state.replace(form=state.form.rebuild(state.memory, self.sides(state).weight))
+        return state.replace(
+            form=state.form.rebuild(state.memory, self._sides(state.memory).weight)
+        )
 
-    def recommend(self, state: KernelState) -> Policy:
-        form, coefficients = state.form, self.sweep(state, self.sides(state)).coefficients
-        return lambda obs, h: form.predict(coefficients[h], form.embed(obs[None]))[:, 0].argmax()
+    def refactored(self, state: KernelState) -> KernelState:
+        """The state with its regressions and its plan made afresh, from its memory and priors."""
+        sides = self._sides(state.memory)
+        state = state.replace(form=state.form.rebuild(state.memory, sides.weight))
+        return state.replace(coefficients=self.plan(state, sides, optimistic=True)[0])
+
+    def action_values(self, state: KernelState, exploring: bool) -> Preferences:
+        plan = state.coefficients if exploring else self.plan(state, self._sides(state.memory))[0]
+
+        def q(obs: Array, h: Array) -> Array:
+            points = state.form.embed(obs[None])
+            bonus = self.bonus(state, h, points) if exploring else 0
+            return (state.form.predict(plan[h], points) + bonus)[:, 0]
+
+        return q
 
     def diagnostics(self, key: Array, state: KernelState) -> dict[str, Array]:
         form, memory = state.form, state.memory
@@ -136,131 +154,100 @@ class RWTKernel(RWTLearner):
         }
         if isinstance(form, FeatureForm):
             found["unexplained_variance"] = form.unexplained_variance(memory)
-        if form.baseline is not None:
-            points, ridge = form.ahead(memory), form.priors[1].ridge
-            variance = jax.lax.map(
-                lambda h: form.variances(h, points)[1], jnp.arange(memory.stages)
-            )
-            if not isinstance(form, TableForm):
-                variance = jnp.where(memory.filled, variance, 0)
-            found["coverage_constant"] = _source_samples(memory) * variance.max() / ridge
-            found["correction_length"] = form.priors[0].length
+        if self.corrects(memory):
+            widths = _by_stage(state, lambda h, points: form.width(0, h, points))
+            widest = best_value(state.spec, widths.max(0), form.ahead(memory)[0]).max()
+            found["coverage_constant"] = _source_samples(memory) * widest**2
+            found["correction_length"] = form.priors[1].length
         return found
 
     def bonus(self, state: KernelState, h: Array, points: Any) -> Array:
         """[A, P] eq. 9. A joint fit has one term, which holds the baseline's uncertainty too."""
-        form = state.form
+        form, last = state.form, len(state.form.fits) - 1
         # At a constant scale, a few unlucky samples can hide the best action for ever.
-        radii = [(1 + state.episodes / 100) ** self.bonus_growth] * 2
+        growth = (1 + state.episodes / 100) ** self.bonus_growth
+        radii: Any = [growth * at_stage(fit.noise, h)[:, None] ** 0.5 for fit in form.fits]
         if (lemma := self.lemma) is not None:
-            ridges = form.priors[-1].ridge, form.priors[0].ridge
-            source, target = lemma_radii(
+            radii = lemma_radii(
                 state.spec.horizon,
                 state.episodes,
                 _source_samples(state.memory),
-                *ridges,
+                form.priors[0].ridge,
+                form.priors[-1].ridge,
                 (lemma.alpha_0, lemma.alpha_1, lemma.beta_1),
                 lemma.ratio_error,
             )
-            radii = [target / ridges[1] ** 0.5, source / ridges[0] ** 0.5]
-        variances = form.variances(h, points)
-        bonus = self.bonus_scale * radii[0] * jnp.sqrt(variances[0])
-        if form.baseline is not None and not form.joint:
-            bonus += self.source_bonus_scale * radii[1] * jnp.sqrt(variances[1])
+        bonus = self.bonus_scale * radii[-1] * form.width(last, h, points)
+        if last and not form.joint:
+            bonus += self.source_bonus_scale * radii[0] * form.width(0, h, points)
         return bonus
 
-    def sweep(self, state: KernelState, sides: Sides, optimistic: bool = False) -> Sweep:
-        """Lines 15 to 25: from the last step to the first, rebuild all labels and fit them."""
-        form, memory = state.form, state.memory
-        points = form.ahead(memory)
-        shape = jax.eval_shape(lambda: form.variances(jnp.int32(0), points)).shape[1:]
-        bonus = jnp.zeros((1, *shape))
+    def plan(
+        self, state: KernelState, sides: Sides, optimistic: bool = False
+    ) -> tuple[Array, Later]:
+        """The `sweep`, with values clipped to what the rewards allow."""
+        spec, bonus = state.spec, jnp.zeros(1)
         if optimistic:
-            bonus = jax.lax.map(lambda h: self.bonus(state, h, points), jnp.arange(memory.stages))
-        if state.spec.reward_bounds is not None:
-            least, greatest = state.spec.reward_bounds
+            bonus = _by_stage(state, lambda h, points: self.bonus(state, h, points))
+        if spec.reward_bounds is not None:
+            least, greatest = spec.reward_bounds
         else:
             # Too loose to bind on a sound fit: it only stops a poor one from diverging.
             greatest = 2 * jnp.abs(sides.reward).max() + bonus.max()
             least = -greatest
+        obs = state.form.ahead(state.memory)[0]
+        steps_left = jnp.cumsum(self.discount ** jnp.arange(spec.horizon))[::-1]
 
-        def backup(carry: Any, h: Array) -> tuple[Any, Sweep]:
-            values, coefficients, steps_left = carry
-            labels, prior_mean = self._labels(state, sides, values, coefficients)
-            coefficients = form.solve(memory, h, memory.at_step(sides.weight, h), labels)
-            q = prior_mean + form.predict(coefficients, points) + at_stage(bonus, h)
-            steps_left = 1 + self.discount * steps_left
+        def value(q: Array, h: Array) -> Array:
             # An episode may end at any step, so the bounds hold for one reward as well as for all.
-            lowest = jnp.minimum(least, least * steps_left)
-            values = q.max(0).clip(lowest, jnp.maximum(greatest, greatest * steps_left))
-            return (values, coefficients, steps_left), Sweep(coefficients, labels)
+            return best_value(spec, q + at_stage(bonus, h), obs).clip(
+                jnp.minimum(least, least * steps_left[h]),
+                jnp.maximum(greatest, greatest * steps_left[h]),
+            )
 
-        like = jax.eval_shape(form.solve, memory, jnp.int32(0), sides.weight, sides.reward)
-        last = jnp.zeros(shape[1]), jnp.zeros(like.shape), jnp.zeros(())
-        return jax.lax.scan(backup, last, jnp.arange(state.spec.horizon), reverse=True)[1]
+        return self.sweep(state, state.form, sides, state.rewards.mean, value)
 
-    def _labels(
-        self, state: KernelState, sides: Sides, values: Array, coefficients: Array
-    ) -> tuple[Array, Array]:
-        """Eqs. 4 and 5 from the next step's fit: [n, C] less the prior mean of Q, and that mean."""
-        next_value, mean = state.form.next_values(state.memory, values)
-        centre: Any = 0.0
-        if self.centres_ratio(state):
-            centre = state.form.staying_values(state.memory, values, coefficients)
-        labels = aligned_labels(sides.reward, sides.ratio, next_value, self.discount, centre)
-        prior_mean = state.level + self.discount * mean * self.centre
-        return labels - prior_mean, prior_mean
+    def _sides(self, memory: Memory) -> Sides:
+        return memory.sides(apart=self.corrects(memory))
 
-    def _planned(self, state: KernelState, sides: Sides) -> KernelState:
-        return state.replace(coefficients=self.sweep(state, sides, optimistic=True).coefficients)
+    def _refit(self, key: Array, state: KernelState, sides: Sides) -> tuple[KernelForm, Scaling]:
+        """The form with new hyperparameters and landmarks, and the rewards' new moments."""
+        form, memory, priors = state.form, state.memory, _standardised(state)
+        state = state.replace(rewards=self._rewards(form, sides))
+        if _has_free_parts(form):
 
-    def _refit(self, key: Array, state: KernelState, sides: Sides) -> tuple[Form, Array]:
-        """The form with new hyperparameters and landmarks, and the new level."""
-        form, memory, priors = state.form, state.memory, self._priors(state)
-        state = state.replace(level=self._level(state, sides))
-        if self._fits(form):
+            def labelled(h: Array, later: Later) -> tuple[Array, Array]:
+                rows = form.by_slot(memory, sides, h, later)
+                labels, _ = self.labels(memory, rows, state.rewards.mean)
+                return memory.at_step(sides.weight, h), labels
+
             horizon = state.spec.horizon
             steps = np.linspace(0, horizon - 1, min(horizon, FIT_STAGES)).round().astype(int)
-            labels = self.sweep(state, sides).labels[steps]
-            weights = jax.vmap(lambda h: memory.at_step(sides.weight, h))(steps)
-            variance = _label_variance(state.spec, weights, labels)
+            later = jax.tree.map(lambda x: x[steps], self.plan(state, sides)[1])
+            weights, labels = jax.vmap(labelled)(steps, later)
             # Shared stages give each point several labels; stages apart are groups of their own.
             grouped = (
                 (weights[:1], labels[None]) if memory.stages == 1 else (weights, labels[:, None])
             )
             chosen = jax.vmap(
-                lambda weight, labels: choose_sample(
-                    key, memory, weight, labels, sides.reward_variance
-                ),
-                out_axes=1,
+                lambda *group: choose_sample(key, memory, *group, sides.reward_variance), out_axes=1
             )(*grouped)
             points, samples = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), chosen)
+            variance = _label_variance(state, weights, labels)
             priors = refit_priors(priors, points, samples, variance, form.joint)
-        return form.replace(priors=priors).rebuild(memory, sides.weight), state.level
+        return form.replace(priors=priors).rebuild(memory, sides.weight), state.rewards
 
-    def _fits(self, form: Form) -> bool:
-        return any(any(prior.free + prior.standardised) for prior in form.priors)
+    def _fits_level(self, form: KernelForm) -> bool:
+        return self.centre and any(form.priors[0].free[:-1])
 
-    def _level(self, state: KernelState, sides: Sides) -> Array:
-        """The mean reward over distinct transitions, if the kernel's size is fitted around it."""
-        if not (self.centre and any(state.form.priors[-1].free[:-1])):
-            return jnp.zeros(())
-        seen = sides.weight > 0
-        return jnp.where(seen, sides.reward, 0).sum() / jnp.maximum(seen.sum(), 1)
+    def _rewards(self, form: KernelForm, sides: Sides) -> Scaling:
+        """Their moments over distinct transitions, or zeros."""
+        seen = (sides.weight > 0) & self._fits_level(form)
+        return Scaling.of(sides.reward.ravel(), seen.ravel(), sides.reward_variance.ravel())
 
-    def _priors(self, state: KernelState) -> tuple[Prior, ...]:
-        """The form's priors, with lengths relative to all the states there are, or those seen."""
-        obs, weight = state.memory.obs, state.memory.filled
-        if states := state.spec.num_states:
-            obs, weight = jnp.arange(states), jnp.ones(states)
-        return tuple(prior.standardised_on(obs, weight) for prior in state.form.priors)
-
-    def _unbuilt_form(self, spec: Spec, memory: Memory) -> Form:
-        groups, slots, states = (
-            memory.stages * spec.num_actions,
-            len(memory.action),
-            spec.num_states,
-        )
+    def _unbuilt_form(self, spec: Spec, memory: Memory) -> KernelForm:
+        groups, slots = memory.stages * spec.num_actions, len(memory.filled)
+        states = spec.num_states
         most_exact = int((MOST_EXACT_ENTRIES / groups) ** 0.5)
         name = self.form
         if name == "auto":
@@ -268,17 +255,17 @@ class RWTKernel(RWTLearner):
             name = "table" if small else "features"
         settings = [(self.kernel, self.ridge)]
         if self.corrects(memory):
-            settings.insert(0, (self.correction_kernel, self.correction_ridge))
+            settings.append((self.correction_kernel, self.correction_ridge))
         exact = bool(states) and name != "features"
-        priors = tuple(Prior.create(kernel, ridge, spec, exact) for kernel, ridge in settings)
-        fields = self.fit == "joint", priors, None, None
+        priors = tuple(KernelPrior.create(*given, spec, exact) for given in settings)
+        fields = self.fit == "joint", priors, ()
         if name == "table":
             if not states or states > most_exact:
                 raise UserError(
                     f"rwt-kernel's table form holds up to {most_exact:,} states here, and this "
                     f'task has {states or "no end of them"}. Use form = "features", or rwt-tabular.'
                 )
-            return TableForm(*fields, states)
+            return TableForm(*fields)
         if name == "dual":
             if slots > most_exact:
                 raise UserError(
@@ -296,7 +283,27 @@ class RWTKernel(RWTLearner):
                 f"rwt-kernel's feature form holds up to {most:,} rows here, and this run needs "
                 f"room for {slots:,}. Use fewer landmarks, or rwt-dqn."
             )
-        return FeatureForm(*fields, self.landmarks)
+        return FeatureForm(*fields, landmarks=self.landmarks)
+
+
+def _has_free_parts(form: KernelForm) -> bool:
+    return any(any(prior.free + prior.standardised) for prior in form.priors)
+
+
+def _standardised(state: KernelState) -> tuple[KernelPrior, ...]:
+    """The form's priors, with lengths relative to all the states there are, or those seen."""
+    obs, weight = state.memory.rows.obs, state.memory.filled
+    if states := state.spec.num_states:
+        obs, weight = jnp.arange(states), jnp.ones(states)
+    return tuple(prior.standardised_on(obs, weight) for prior in state.form.priors)
+
+
+def _by_stage(state: KernelState, compute: Callable[[Array, Any], Array]) -> Array:
+    """[T, A, P] `compute(h, points)` at the points ahead."""
+    steps = jnp.arange(state.memory.stages)
+    return state.form.over_ahead(
+        state.memory, lambda points: jax.lax.map(lambda h: compute(h, points), steps)
+    )
 
 
 def _source_samples(memory: Memory) -> Array:
@@ -304,10 +311,14 @@ def _source_samples(memory: Memory) -> Array:
     return memory.totals[1:].sum() / memory.stages
 
 
-def _label_variance(spec: Spec, weight: Array, labels: Array) -> Array:
+def _label_variance(state: KernelState, weight: Array, labels: Array) -> Array:
     """The labels' mean square over distinct transitions: the scale of every first guess."""
-    seen = weight > 0
+    seen, bounds, level = weight > 0, state.spec.reward_bounds, state.rewards.mean
     variance = jnp.where(seen, labels**2, 0).sum() / jnp.maximum(seen.sum(), 1)
-    if spec.reward_bounds is not None:
-        variance = jnp.maximum(variance, (jnp.ptp(spec.reward_bounds) / 4) ** 2)
+    if bounds is not None:
+        variance = jnp.maximum(variance, (jnp.ptp(bounds) / 4) ** 2)
+    else:  # equal rewards leave only rounding in the labels, which must not set the bonus's size
+        variance = jnp.where(
+            state.rewards.is_flat & (variance < 1e-6 * level**2), level**2, variance
+        )
     return jnp.where(variance > 1e-20, variance, 1)

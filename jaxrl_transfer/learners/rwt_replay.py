@@ -9,52 +9,56 @@ from jax import Array
 
 from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.errors import UserError
-from jaxrl_transfer.core.protocols import Policy
-from jaxrl_transfer.core.pytree import PyTree, setting
-from jaxrl_transfer.learners.rwt_base import RWTLearner, RWTState, epsilon_greedy
+from jaxrl_transfer.core.own import check_own
+from jaxrl_transfer.core.protocols import Preferences
+from jaxrl_transfer.core.pytree import setting
+from jaxrl_transfer.learners.rwt_base import RWTLearner, RWTState, best_value
+from jaxrl_transfer.models.approximator import Examples, TwoStages
+from jaxrl_transfer.models.scaling import Scaling
 from jaxrl_transfer.ops import sampling
 from jaxrl_transfer.ops.alignment import aligned_labels
 
 MOST_DRAWS = 2**20
+LABELS_AT_ONCE = 512
+"""Enough rows to make large products, which still fit in a CPU's cache."""
 
 
 class ReplayState(RWTState):
     """Attributes:
     params: "baseline", and "correction" where there are two stages. Q is their sum.
     lagged: The copy of `params` that labels come from.
+    scalings: Running moments of what `measured` gives, over all the data.
     """
 
     params: Any
     lagged: Any
     optimiser: Any
-
-
-class Batch(PyTree):
-    """[..., B] samples. Where there are sources, the first half is theirs."""
-
-    inputs: Any
-    action: Array
-    label: Array
-    weight: Array
+    scalings: dict[str, Scaling]
 
 
 class ReplayLearner(RWTLearner):
-    """A subclass says what `inputs` are and what each part of Q `outputs` for them."""
+    """A subclass says what its `inputs` and `networks` are."""
 
     learning_rate: float = setting(1e-3, doc="Adam's step size.", above=0)
-    correction_speed: float = setting(1.0, doc="Multiplies it for the correction.", above=0)
+    optimiser: Any = setting(
+        None, doc="From Python: an optax optimiser in place of Adam.", static=True
+    )
+    correction_speed: float = setting(1.0, doc="Multiplies the correction's steps.", above=0)
     batch_size: int = setting(
         128, doc="Samples in an update; half are the sources'.", static=True, least=2, most=65_536
     )
     updates: int = setting(32, doc="Adam steps after each episode.", static=True, least=1)
-    source_rounds: int = setting(
-        0,
-        doc="Rounds of those steps on the sources before the first episode.",
+    source_rounds: int | None = setting(
+        None,
+        doc="Rounds of those on the sources at first. Default: 200 if trained on them alone, or 0.",
         static=True,
         least=0,
     )
     target_rate: float = setting(
         1.0, doc="How far labels' parameters catch up after each round.", above=0, most=1
+    )
+    standardise_rewards: bool = setting(
+        True, doc="Learn in standard units, so that the rewards' own do not matter.", static=True
     )
     epsilon: float = setting(1.0, doc="Chance of a random action at first.", least=0, most=1)
     final_epsilon: float = setting(0.02, doc="That chance in the end.", least=0, most=1)
@@ -63,135 +67,177 @@ class ReplayLearner(RWTLearner):
     def validate(self) -> None:
         if self.updates * self.batch_size > MOST_DRAWS:
             raise UserError(f"updates times batch_size must be at most {MOST_DRAWS:,}.")
+        is_optimiser = isinstance(self.optimiser, optax.GradientTransformation)
+        check_own("optimiser", self.optimiser, is_optimiser, "an optax optimiser")
 
     def inputs(self, state: Any, obs: Array, h: Array) -> Any:
-        """What `outputs` takes, for observations [N, ...] at steps [N]."""
+        """What the networks take, for observations [N, ...] at steps [N]."""
         raise NotImplementedError
 
-    def outputs(self, state: Any, part: str, params: Any, inputs: Any) -> Array:
-        """[A, N] the values of the baseline or of the correction."""
+    def networks(self, state: Any, params: Any) -> TwoStages:
         raise NotImplementedError
+
+    def measured(self, state: Any, rows: Transitions) -> dict[str, Scaling]:
+        """The moments of rows [N] that the learner standardises by."""
+        return {
+            "reward": Scaling.of(rows.reward, rows.weight, rows.reward_variance),
+            "ended": Scaling.of(rows.terminated.astype(float), rows.weight),
+        }
+
+    def source_share(self, pretraining: bool) -> float:
+        """The sources' share of a batch, if there are any."""
+        return 0.5
 
     @property
     def sees_step(self) -> bool:
         return True
 
     @property
-    def is_joint(self) -> bool:
-        """Whether stage II's error trains the baseline too."""
-        return False
+    def is_unit_free(self) -> bool:
+        return self.standardise_rewards
 
-    def q(self, state: Any, params: Any, obs: Array, h: Array) -> Array:
-        """[A, N] baseline plus correction (eq. 6)."""
-        inputs = self.inputs(state, obs, h)
-        first, *rest = (self.outputs(state, part, params[part], inputs) for part in params)
-        return sum(rest, first)
+    def action_values(self, state: Any, exploring: bool) -> Preferences:
+        q = self.networks(state, state.params).predict
+        return lambda obs, h: q(self.inputs(state, obs[None], jnp.reshape(h, 1)))[:, 0]
 
-    def act(self, key: Array, state: Any, obs: Array, h: Array) -> Array:
+    def random_chance(self, state: Any) -> Array:
         progress = jnp.minimum(state.episodes / self.decay_episodes, 1)
-        epsilon = self.epsilon + progress * (self.final_epsilon - self.epsilon)
-        q = self.q(state, state.params, obs[None], jnp.reshape(h, 1))[:, 0]
-        return epsilon_greedy(key, q, epsilon)
-
-    def recommend(self, state: Any) -> Policy:
-        return lambda obs, h: self.q(state, state.params, obs[None], jnp.reshape(h, 1)).argmax()
+        return self.epsilon + progress * (self.final_epsilon - self.epsilon)
 
     def update(self, key: Array, state: Any, episode: Transitions) -> Any:
         ratio_key, train_key = sampling.split(key)
+        if self.source_share(False) < 1 or not state.memory.sources:
+            state = self.rescaled(state, episode)
         return self.train(train_key, self.observe(ratio_key, state, episode)[0])
 
-    def pretrained(self, key: Array, state: Any) -> Any:
-        """The state with its optimiser made, after `source_rounds`."""
-        state = state.replace(lagged=state.params, optimiser=self._adam.init(state.params))
-        if not (self.source_rounds and state.memory.sources):
+    def add_sources(self, state: Any, sources: Transitions) -> Any:
+        if not state.memory.sources:
+            return state
+        return super().add_sources(self.rescaled(state, sources.flatten()), sources)
+
+    def rescaled(self, state: Any, rows: Transitions) -> Any:
+        """The state with the moments of rows [N] that are about to be stored."""
+        added = rows.weight.sum()
+        share = added / jnp.maximum(added + state.memory.totals.sum(), 1)
+        new = self.measured(state, rows).items()
+        return state.replace(scalings={x: state.scalings[x].merged(y, share) for x, y in new})
+
+    def unstarted(self, spec: Any, sources: Transitions) -> ReplayState:
+        """A state that holds the sources, and no parameters yet."""
+        state = ReplayState(
+            **self.shared_fields(spec, sources),
+            params=None,
+            lagged=None,
+            optimiser=None,
+            scalings={},
+        )
+        if not (state.memory.sources and sources.weight.size):
+            sources = Transitions.empty(spec, (1, 1))
+        return state.replace(scalings=self.measured(state, sources.flatten()))
+
+    def pretrained(self, key: Array, state: Any, params: Any) -> Any:
+        """The state with these parameters and an optimiser, after `source_rounds`."""
+        state = state.replace(params=params, lagged=params, optimiser=self._optimiser.init(params))
+        rounds = self.source_rounds
+        rounds = 200 * (self.source_share(True) == 1) if rounds is None else rounds
+        if not (rounds and state.memory.sources):
             return state
         return jax.lax.fori_loop(
-            0, self.source_rounds, lambda i, now: self.train(jax.random.fold_in(key, i), now), state
+            0, rounds, lambda i, now: self.train(jax.random.fold_in(key, i), now, True), state
         )
 
-    def train(self, key: Array, state: Any) -> Any:
+    def train(self, key: Array, state: Any, pretraining: bool = False) -> Any:
         """One round of updates, all of whose labels come from the lagged parameters."""
 
-        def step(carry: tuple[Any, Any], drawn: Any) -> tuple[tuple[Any, Any], None]:
+        def step(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], None]:
             params, optimiser = carry
-            gradient = jax.grad(self.loss)(params, state, self.batch(state, *drawn))
-            change, optimiser = self._adam.update(gradient, optimiser)
+            gradient = jax.grad(self.loss)(params, state, *batch)
+            change, optimiser = self._optimiser.update(gradient, optimiser, params)
             if "correction" in change:
                 change["correction"] = optax.tree.scale(self.correction_speed, change["correction"])
             return (optax.apply_updates(params, change), optimiser), None
 
-        carry = state.params, state.optimiser
-        rows, last = self.draw(key, state)
-        # A few updates' labels at once make larger products, which still fit in a CPU's cache.
-        labels = jax.lax.map(lambda drawn: self.labels(state, *drawn), (rows, last), batch_size=4)
-        params, optimiser = jax.lax.scan(step, carry, (rows, labels))[0]
+        batches = self.batches(key, state, pretraining)
+        params, optimiser = jax.lax.scan(step, (state.params, state.optimiser), batches)[0]
         lagged = optax.incremental_update(params, state.lagged, self.target_rate)
         return state.replace(params=params, lagged=lagged, optimiser=optimiser)
 
-    def draw(self, key: Array, state: Any) -> tuple[Transitions, Array]:
-        """Rows [updates, B] with their ratios, and whether each is at the last step."""
-        memory, horizon = state.memory, state.spec.horizon
-        bits, step_bits = sampling.bits(key, (2, self.updates, self.batch_size))
-        half = self.batch_size // 2 if memory.sources else 0
-        data_set, slot = memory.draw(bits[:, half:], 0, 0)
-        ratio = jnp.ones(slot.shape)
-        if half:
-            sets, slots = memory.draw(bits[:, :half], 1, memory.sources)
-            source_ratio = self.drawn_ratio(state, sets.ravel(), slots.ravel()).reshape(sets.shape)
-            pairs = (sets, data_set), (slots, slot), (source_ratio, ratio)
-            data_set, slot, ratio = (jnp.hstack(pair) for pair in pairs)
-        step = memory.step[slot]
-        if memory.stages == 1 and self.sees_step:  # any row serves any step
-            step = (step_bits % horizon).astype(jnp.int32)
-        weight = memory.weight[data_set, slot] * (memory.totals[data_set] > 0)
-        rows = Transitions(
-            memory.obs[slot],
-            memory.action[slot],
-            memory.reward[data_set, slot],
-            memory.next_obs[slot],
-            memory.terminated[slot],
-            step,
-            # A finite task's draws are of visits; another's are of rows.
-            weight if memory.edges is None else jnp.minimum(weight, 1),
-            jnp.zeros(slot.shape),
-            ratio,
-        )
-        return rows, step == horizon - 1
+    def batches(
+        self, key: Array, state: Any, pretraining: bool = False
+    ) -> tuple[Transitions, Array, Array]:
+        """Rows [updates, B] in standard units, the sources' first, with next values and labels."""
+        memory, horizon, size = state.memory, state.spec.horizon, self.batch_size
+        bits, step_bits = sampling.bits(key, (2, self.updates, size))
+        first = int(size * self.source_share(pretraining)) if memory.sources else 0
+        parts = (bits[:, :first], True), (bits[:, first:], False)
+        drawn = [memory.draw(*part) for part in parts if part[0].size]
+        entry, slot = map(jnp.hstack, zip(*drawn, strict=True))
+        rows = memory.read(entry, slot)
+        any_step = memory.stages == 1 and self.sees_step
+        if any_step:
+            rows = rows.replace(step=(step_bits % horizon).astype(jnp.int32))
 
-    def labels(self, state: Any, rows: Transitions, last: Array) -> Array:
-        """Eq. 4 for the sources' rows, and eq. 5 for the target's."""
-        assert rows.step is not None and rows.ratio is not None
-        later = jnp.minimum(rows.step + 1, state.spec.horizon - 1)
+        def value(field: str, columns: int) -> Array:
+            stored = getattr(memory.rows, field)
+            if not any_step and len(stored) < self.updates * columns:  # fewer rows than draws
+                return self._lagged_values(state, stored, memory.rows.step)[slot[:, :columns]]
+            obs = jax.lax.collapse(getattr(rows, field)[:, :columns], 0, 2)
+            values = self._lagged_values(state, obs, rows.step[:, :columns].ravel())
+            return values.reshape(-1, columns)
 
-        def value(obs: Array, size: int) -> Array:
-            best = self.q(state, state.lagged, obs[:size], later[:size]).max(0)
-            return jnp.pad(jnp.where(last[:size], 0, best), (0, len(last) - size))
-
-        next_value = jnp.where(rows.terminated, 0, value(rows.next_obs, len(last)))
+        reward, ending = self.in_standard_units(state, rows)
+        next_value = jnp.where(rows.terminated, ending, value("next_obs", size))
+        ratio = rows.ratio if self.corrects(memory) else 1.0
         centre: Any = 0.0
-        if self.centres_ratio(state):
-            centre = value(rows.obs, len(last) // 2)
-        return aligned_labels(rows.reward, rows.ratio, next_value, self.discount, centre)
+        if self.centres_ratio(memory):
+            centre = jnp.pad(value("obs", first), [(0, 0), (0, size - first)])
+        labels = aligned_labels(reward, ratio, next_value, self.discount, centre)
+        return rows.replace(reward=reward), next_value, labels
 
-    def batch(self, state: Any, rows: Transitions, labels: Array) -> Batch:
-        assert rows.step is not None
-        return Batch(self.inputs(state, rows.obs, rows.step), rows.action, labels, rows.weight)
+    def in_standard_units(self, state: Any, rows: Transitions) -> tuple[Array, Array]:
+        """Each row's reward, and the value of an ending there: a reward of 0 at each step left."""
+        if not self.standardise_rewards:
+            return rows.reward, jnp.zeros(())
+        horizon, rewards = state.spec.horizon, state.scalings["reward"]
+        steps_left = jnp.cumsum(self.discount ** jnp.arange(horizon))[::-1]
+        steps_left = jnp.append(steps_left[1:], 0)
+        if state.memory.stages < horizon and not self.sees_step:
+            steps_left = jnp.full(horizon, 1 / (1 - self.discount))
+        # Endings count towards the spread of outcomes: they may be all that there is to learn.
+        lost = state.scalings["ended"].mean * (rewards.mean * steps_left[0]) ** 2
+        rewards = rewards.replace(variance=rewards.variance + lost)
+        return rewards(rows.reward), rewards(jnp.zeros(())) * steps_left[rows.step]
 
-    def loss(self, params: Any, state: Any, batch: Batch) -> Array:
+    def loss(
+        self, params: Any, state: Any, rows: Transitions, next_value: Array, labels: Array
+    ) -> Array:
         """Mean squared error of stage I on the sources' half, and of stage II on the target's."""
+        taken = rows.action == jnp.arange(state.spec.num_actions)[:, None]
+        weight = taken * (rows.weight / len(labels))
 
-        def taken(part: str, rows: Batch) -> Array:
-            q = self.outputs(state, part, params[part], rows.inputs)
-            return jnp.where(rows.action == jnp.arange(len(q))[:, None], q, 0).sum(0)
+        def examples(part: slice, labels: Array) -> Examples:
+            assert rows.step is not None
+            inputs = self.inputs(state, rows.obs[part], rows.step[part])
+            return Examples(inputs, labels[part], weight[:, part])
 
-        error = batch.label - taken("baseline", batch)
-        if "correction" in params:
-            half = len(error) // 2
-            residual = error[half:] if self.is_joint else jax.lax.stop_gradient(error[half:])
-            correction = taken("correction", jax.tree.map(lambda x: x[..., half:], batch))
-            error = jnp.concatenate([error[:half], residual - correction])
-        return (batch.weight * error**2).mean()
+        half = len(labels) // 2 if "correction" in params else None
+        source, target = examples(slice(half), labels), examples(slice(half, None), rows.reward)
+        fitted = self.networks(state, params).fit(source, target, next_value[half:], self.discount)
+        return jnp.asarray(sum(part.error for part in fitted.parts))
+
+    def _lagged_values(self, state: Any, obs: Array, step: Array) -> Array:
+        """[N] the value of each observation at the step after."""
+        last, q = state.spec.horizon - 1, self.networks(state, state.lagged).predict
+
+        def block(rows: tuple[Array, Array]) -> Array:
+            inputs = self.inputs(state, rows[0], jnp.minimum(rows[1] + 1, last))
+            return best_value(state.spec, q(inputs), rows[0])
+
+        blocks = -(-len(step) // LABELS_AT_ONCE)
+        width = -(-len(step) // blocks)
+        split = [jnp.resize(x, (blocks, width, *x.shape[1:])) for x in (obs, step)]
+        return jnp.where(step == last, 0, jax.lax.map(block, split).ravel()[: len(step)])
 
     @property
-    def _adam(self) -> optax.GradientTransformation:
-        return optax.adam(self.learning_rate)
+    def _optimiser(self) -> optax.GradientTransformation:
+        return self.optimiser or optax.adam(self.learning_rate)

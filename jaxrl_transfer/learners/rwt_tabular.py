@@ -2,14 +2,24 @@
 
 from typing import Any, Literal
 
-import jax
+import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.pytree import setting
+from jaxrl_transfer.learners.rwt_base import best_value
 from jaxrl_transfer.learners.rwt_replay import ReplayLearner, ReplayState
-from jaxrl_transfer.ops.alignment import aligned_labels
+from jaxrl_transfer.models.approximator import TwoStages
+from jaxrl_transfer.models.forms import CountForm
+from jaxrl_transfer.models.network import Network
+
+
+class Lookup(nn.Module):
+    """From steps and states [N] to their rows of a table [H, S, A]."""
+
+    def __call__(self, inputs: tuple[Array, Array]) -> Array:
+        return self.get_variable("params", "table")[inputs]
 
 
 class RWTTabular(ReplayLearner):
@@ -27,41 +37,35 @@ class RWTTabular(ReplayLearner):
         64, doc="Samples in an update; half are the sources'.", static=True, least=2, most=65_536
     )
 
+    @property
+    def is_unit_free(self) -> bool:
+        return self.standardise_rewards and (self.centre or self.method == "adam")
+
     def init(self, key: Array, spec: Spec, sources: Transitions) -> ReplayState:
         table = jnp.zeros((spec.horizon, *spec.table_shape[1:]))
-        shared = self.shared_fields(spec, sources)
-        parts = ("baseline", "correction")[: 1 + self.corrects(shared["memory"])]
-        state = ReplayState(
-            **shared, params=dict.fromkeys(parts, table), lagged=None, optimiser=None
-        )
-        return self.pretrained(key, state) if self.method == "adam" else self.sweep(state)
+        state = self.unstarted(spec, sources)
+        if self.method == "sweep":
+            return self.train(key, state)
+        parts = ("baseline", "correction")[: 1 + self.corrects(state.memory)]
+        return self.pretrained(key, state, dict.fromkeys(parts, table))
 
     def inputs(self, state: ReplayState, obs: Array, h: Array) -> Any:
         return h, obs
 
-    def outputs(self, state: ReplayState, part: str, params: Array, inputs: Any) -> Array:
-        return params[inputs].T
+    def networks(self, state: ReplayState, params: Any) -> TwoStages:
+        networks = (Network(Lookup(), {"params": {"table": params[x]}}) for x in sorted(params))
+        return TwoStages(*networks, detached=True)
 
-    def train(self, key: Array, state: ReplayState) -> ReplayState:
-        return super().train(key, state) if self.method == "adam" else self.sweep(state)
-
-    def sweep(self, state: ReplayState) -> ReplayState:
-        """Eqs. 7 and 8 with one-hot features, from the last step to the first."""
-        memory, sides = state.memory, self.sides(state)
-
-        def backup(later: Array, h: Array) -> tuple[Array, dict[str, Array]]:
-            centre = later[memory.obs] if self.centres_ratio(state) else 0.0
-            next_value = jnp.where(memory.terminated, 0, later[memory.next_obs])
-            labels = aligned_labels(sides.reward, sides.ratio, next_value, self.discount, centre)
-            weight = memory.at_step(sides.weight, h)
-            counts, sums = memory.by_pair(jnp.stack([weight, weight * labels]))
-            prior_mean = self.discount * later.mean() * self.centre
-            q = (sums[-1] + self.ridge * prior_mean) / (counts[-1] + self.ridge)
-            tables = {"baseline": q.T}
-            if self.corrects(memory):
-                correction = (sums[0] - counts[0] * q) / (counts[0] + self.correction_ridge)
-                q, tables["correction"] = q + correction, correction.T
-            return q.max(0), tables
-
-        last, steps = jnp.zeros(state.spec.table_shape[1]), jnp.arange(state.spec.horizon)
-        return state.replace(params=jax.lax.scan(backup, last, steps, reverse=True)[1])
+    def train(self, key: Array, state: ReplayState, pretraining: bool = False) -> ReplayState:
+        """A sweep keeps only the sum of the two stages, less a constant at each step."""
+        if self.method == "adam":
+            return super().train(key, state, pretraining)
+        corrects = self.corrects(state.memory)
+        q, _ = self.sweep(
+            state,
+            CountForm((self.ridge, self.correction_ridge)[: 1 + corrects]),
+            state.memory.sides(corrects),
+            state.scalings["reward"].mean if self.is_unit_free else 0.0,
+            lambda q, h: best_value(state.spec, q, slice(None)),
+        )
+        return state.replace(params={"q": q.mT})

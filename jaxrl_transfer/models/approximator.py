@@ -68,9 +68,9 @@ class TwoStages(PyTree):
 
     def predict(self, inputs: Any) -> Array:
         """[K, N] baseline plus correction (eq. 6)."""
-        first, *rest = (stage.predict(inputs) for stage in self.stages)
+        first, *rest = (part.predict(inputs) for part in self.parts)
         return sum(rest, first)
 
     @property
-    def stages(self) -> tuple[Any, ...]:
+    def parts(self) -> tuple[Any, ...]:
         return (self.baseline,) if self.correction is None else (self.baseline, self.correction)

@@ -1,7 +1,6 @@
-"""Stages I and II of `rwt-kernel` (eqs. 7 and 8) in each form of ridge regression.
+"""Kernel ridge regression in each of its forms, factored for every stage and action.
 
-There is a regression for each stage and action, stacked as [T, A]. Whatever has an entry for each
-side holds the target's first. With one side there is no baseline, and the correction is all of Q.
+Whatever has an entry for each side holds the baseline's first, and its last has the target's data.
 A joint fit adds the baseline's posterior covariance to the correction's kernel, which makes the two
 stages one regression on all the data.
 """
@@ -15,317 +14,305 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer.core.data import Transitions
-from jaxrl_transfer.core.pytree import PyTree, static
-from jaxrl_transfer.models.kernel_prior import Prior
-from jaxrl_transfer.models.memory import Memory
+from jaxrl_transfer.core.pytree import static
+from jaxrl_transfer.models.approximator import Approximator, Examples, TwoStages
+from jaxrl_transfer.models.forms import Backups, Form, Later, PairForm, Table, slot_backups
+from jaxrl_transfer.models.kernel_prior import KernelPrior
+from jaxrl_transfer.models.memory import Memory, Sides
 from jaxrl_transfer.ops.edges import at_stage
 from jaxrl_transfer.ops.kernels import squared_distance
+from jaxrl_transfer.ops.lanes import any_lane
+from jaxrl_transfer.ops.linear_algebra import matmul
 from jaxrl_transfer.ops.ridge import (
     DualRidge,
     FeatureRidge,
     TableRidge,
     least_noise,
-    matmul,
     nystrom_map,
     second_moment,
 )
 
-
-class Points(NamedTuple):
-    features: Array  # [P, n, F]
-    variance: Array  # [P, n] the prior variance that the form does not get from the features
-
-    @property
-    def flat(self) -> Array:
-        return self.features.reshape(len(self.features), -1)
+BLOCK = 1024
+"""Slots whose widths are computed at once. Blocks that are still empty are skipped."""
 
 
-class Form(PyTree):
-    """The factored regressions. They depend on where the data is, and not on its labels."""
+class KernelForm(Form):
+    """`fits` has a stack [T, A] of ridge regressions for each of `priors`."""
 
     joint: bool = static()
-    priors: tuple[Prior, ...]
-    baseline: Any
-    correction: Any
+    priors: tuple[KernelPrior, ...]
+    fits: tuple[Any, ...]
 
-    def rebuild(self, memory: Memory, weight: Array) -> Self:
+    def rebuild(self, memory: Any, weight: Array) -> Self:
         """Factored afresh, for these priors and `weight` [n, C]."""
         raise NotImplementedError
 
-    def observe(self, memory: Memory, weight: Array, episode: Transitions, slots: Array) -> Self:
+    def observe(self, memory: Any, weight: Array, episode: Transitions, slots: Array) -> Self:
         """The same as `rebuild` after one more target episode, where that can be done faster."""
         return self.rebuild(memory, weight)
 
-    def solve(self, memory: Memory, h: Array, weight: Array, labels: Array) -> Array:
-        """The coefficients [A, ...] of baseline plus correction, for labels [n, C] at step `h`."""
+    def width(self, side: int, h: Array, points: Any) -> Array:
+        """[A, P] a width in eq. 9. In a joint fit, the last side's is the whole estimate's."""
         raise NotImplementedError
 
-    def embed(self, obs: Array) -> Any:
-        """Observations [P, ...] as `predict` and `variances` take them."""
-        raise NotImplementedError
-
-    def predict(self, coefficients: Array, points: Any) -> Array:
-        """[A, P]"""
-        flat = coefficients.reshape(len(coefficients), -1)
-        return matmul(points.flat, flat.T).T
-
-    def variances(self, h: Array, points: Any) -> Array:
-        """[n, A, P] posterior variances. In a joint fit, the first is the whole estimate's."""
-        raise NotImplementedError
-
-    def ahead(self, memory: Memory) -> Any:
-        """The points whose values the labels need."""
-        return self.embed(memory.next_obs)
-
-    def behind(self, memory: Memory) -> Points:
-        """Each slot's own observation."""
-        return self.embed(memory.obs)
-
-    def next_values(self, memory: Memory, values: Array) -> tuple[Array, Array]:
-        """From values at the points `ahead`: each slot's next value [C], and their mean."""
-        live = memory.filled & ~memory.terminated
-        values = jnp.where(live, values, 0)
-        return values, values.sum() / jnp.maximum(live.sum(), 1)
-
-    def staying_values(self, memory: Memory, values: Array, coefficients: Array) -> Array:
-        """[C] about what each slot's next value would be if the state stayed as it was."""
-        best = jnp.where(memory.filled, self.predict(coefficients, self.behind(memory)).max(0), 0)
-        return best - best.sum() / jnp.maximum(memory.size, 1) + self.next_values(memory, values)[1]
+    def over_ahead(self, memory: Any, compute: Callable[[Any], Array]) -> Array:
+        """[..., P] `compute(points)` at the points ahead, with zeros for those not in use."""
+        return compute(self.ahead(memory)[1])
 
     def information_gain(self) -> Array:
-        return self.correction.information_gain.sum()
+        return self.fits[-1].information_gain.sum()
 
     def effective_dimension(self) -> Array:
-        fits = self.correction if self.baseline is None else self.baseline
-        return _each(lambda fit: fit.effective_dimension)(fits).sum()
+        return _each(lambda fit: fit.effective_dimension)(self.fits[0]).sum()
 
-    def _at(self, h: Array) -> Any:
-        return jax.tree.map(lambda x: at_stage(x, h), (self.baseline, self.correction))
+    def _at(self, h: Array) -> tuple[Any, ...]:
+        return jax.tree.map(lambda x: at_stage(x, h), self.fits)
 
 
-class TableForm(Form):
-    """Exact on a finite task, from each pair's count and label sum. Coefficients are Q itself."""
+class KernelTable(Table):
+    """A table whose entries inform each other. `ridge` is a `TableRidge` for each action."""
 
-    states: int = static()
+    def fit(self, examples: Examples) -> Self:
+        sums = examples.weight * examples.labels
+        return self.replace(coefficients=jax.vmap(TableRidge.predict)(self.ridge, sums))
 
-    def rebuild(self, memory: Memory, weight: Array) -> Self:
-        states, stages = jnp.arange(self.states), jnp.arange(memory.stages)
-        counts = jax.vmap(lambda h: memory.by_pair(memory.at_step(weight, h)), out_axes=1)(stages)
+
+class TableForm(KernelForm, PairForm):
+    """Exact on a finite task."""
+
+    def rebuild(self, memory: Any, weight: Array) -> Self:
+        states = jnp.arange(memory.edges.pairs[1])
         grams = [prior.gram(states, states) for prior in self.priors]
-        floor = least_noise(self.states, sum(jnp.diagonal(gram).max() for gram in grams))
+        floor = least_noise(len(states), sum(jnp.diagonal(gram).max() for gram in grams))
 
-        def fit(*counts: Array) -> tuple[TableRidge | None, TableRidge]:
-            baseline, gram = None, grams[0]
-            if len(counts) > 1:
-                baseline = TableRidge.fit(grams[1], counts[1], self.priors[1].ridge)
-                gram = gram + baseline.covariance if self.joint else gram
-            return baseline, TableRidge.fit(gram, counts[0], self.priors[0].ridge, floor)
+        def fit(*counts: Array) -> tuple[TableRidge, ...]:
+            baseline = TableRidge.fit(grams[0], counts[0], self.priors[0].ridge)
+            if len(counts) == 1:
+                return (baseline,)
+            gram = grams[1] + baseline.covariance if self.joint else grams[1]
+            return baseline, TableRidge.fit(gram, counts[1], self.priors[1].ridge, floor)
 
-        baseline, correction = _each(fit)(*counts)
-        return self.replace(baseline=baseline, correction=correction)
+        return self.replace(fits=_each(fit)(*memory.by_pair(weight)))
 
-    def observe(self, memory: Memory, weight: Array, episode: Transitions, slots: Array) -> Self:
+    def observe(self, memory: Any, weight: Array, episode: Transitions, slots: Array) -> Self:
         def add_row(fits: TableRidge, row: Transitions) -> tuple[TableRidge, None]:
             group = row.step if memory.stages > 1 else 0, row.action
             return fits.update(row.obs, row.weight, group), None
 
-        return self.replace(correction=jax.lax.scan(add_row, self.correction, episode)[0])
-
-    def solve(self, memory: Memory, h: Array, weight: Array, labels: Array) -> Array:
-        sums, (baseline, correction) = memory.by_pair(weight * labels), self._at(h)
-        predict = jax.vmap(TableRidge.predict)
-        if baseline is None:
-            return predict(correction, sums[0])
-        base = predict(baseline, sums[1])
-        return base + predict(correction, sums[0] - correction.weight * base)
-
-    def embed(self, obs: Array) -> Array:
-        return obs
-
-    def predict(self, coefficients: Array, points: Any) -> Array:
-        return coefficients[:, points]
-
-    def variances(self, h: Array, points: Any) -> Array:
-        states = jnp.arange(self.states)[points]
-        stage = h if len(self.correction.weight) > 1 else 0
-        fits = [fit for fit in (self.correction, self.baseline) if fit is not None]
-        return jnp.stack([fit.covariance[stage, :, states, states].T for fit in fits]).clip(0)
-
-    def ahead(self, memory: Memory) -> slice:
-        return slice(None)
-
-    def next_values(self, memory: Memory, values: Array) -> tuple[Array, Array]:
-        return jnp.where(memory.terminated, 0, values[memory.next_obs]), values.mean()
-
-    def staying_values(self, memory: Memory, values: Array, coefficients: Array) -> Array:
-        return values[memory.obs]
-
-
-class DualForm(Form):
-    """Exact on any task, with a coefficient for each slot and kernel.
-
-    Attributes:
-        obs: [C, ...] the observation in each slot.
-        gram: [C, C] the baseline's kernel between them.
-    """
-
-    obs: Array | None = None
-    gram: Array | None = None
-
-    def rebuild(self, memory: Memory, weight: Array) -> Self:
-        grams = [prior.gram(memory.obs, memory.obs) for prior in self.priors]
-        scale = sum(jnp.where(memory.filled, jnp.diagonal(gram), 0).max() for gram in grams)
-
-        def fit(*weights: Array) -> tuple[DualRidge | None, DualRidge]:
-            baseline, gram = None, grams[0]
-            if len(weights) > 1:
-                baseline = DualRidge.fit(grams[1], weights[1], self.priors[1].ridge)
-                if self.joint:
-                    whitened = baseline.whiten(grams[1])
-                    gram += grams[1] - matmul(whitened, whitened.T)
-            floor = least_noise((weights[0] > 0).sum(), scale)
-            return baseline, DualRidge.fit(gram, weights[0], self.priors[0].ridge, floor)
-
-        baseline, correction = _each(fit)(*_grouped(memory, weight, memory.step, memory.action))
         return self.replace(
-            baseline=baseline, correction=correction, obs=memory.obs, gram=grams[-1]
+            fits=(*self.fits[:-1], jax.lax.scan(add_row, self.fits[-1], episode)[0])
         )
 
-    def solve(self, memory: Memory, h: Array, weight: Array, labels: Array) -> Array:
-        def solve(baseline: DualRidge | None, correction: DualRidge) -> Array:
-            if baseline is None:
-                return correction.solve(labels[0])[None]
-            assert self.gram is not None
-            base = baseline.solve(labels[1])
-            rest = correction.solve(labels[0] - matmul(self.gram, base))
-            if self.joint:
-                base += rest - baseline.solve(matmul(self.gram, rest))
-            return jnp.stack([rest, base])
+    def two_stages(self, h: Array) -> TwoStages:
+        return TwoStages(*map(KernelTable, self._at(h)))
 
-        return jax.vmap(solve)(*self._at(h))
-
-    def embed(self, obs: Array) -> Points:
-        assert self.obs is not None
-        return Points(
-            jnp.stack([prior.gram(obs, self.obs) for prior in self.priors], 1),
-            jnp.stack([prior.diagonal(obs) for prior in self.priors], 1),
-        )
-
-    def variances(self, h: Array, points: Points) -> Array:
-        def variances(baseline: DualRidge | None, correction: DualRidge) -> Array:
-            cross, diagonal = points.features[:, 0], points.variance[:, 0]
-            if baseline is None:
-                return correction.variance(cross, diagonal)[None]
-            assert self.gram is not None
-            source_cross = points.features[:, 1]
-            source = baseline.variance(source_cross, points.variance[:, 1])
-            if self.joint:
-                cross += source_cross - matmul(baseline.solve(source_cross), self.gram)
-                diagonal += source
-            return jnp.stack([correction.variance(cross, diagonal), source])
-
-        return jax.vmap(variances, out_axes=1)(*self._at(h))
+    def width(self, side: int, h: Array, points: Any) -> Array:
+        return at_stage(_each(TableRidge.width)(self.fits[side]), h)[:, points]
 
 
-class FeatureForm(Form):
-    """Nyström features of each kernel, side by side. An episode's cost is linear in the data.
+class Points(NamedTuple):
+    """P observations, with an entry for each side's kernel."""
 
-    Attributes:
-        landmarks: [L, ...] observations that span the data.
-        maps: [n, L, L] from each kernel's values at the landmarks to its features.
-        here: Each slot's observation, embedded.
-        there: Its next observation.
-        moments: [n, T, A, n * L, n * L] each side's second moments.
-    """
+    features: tuple[Array, ...]  # [P, F]
+    variance: tuple[Array, ...]  # [P] the prior variance that the form does not get from those
 
-    size: int = static()
-    landmarks: Array | None = None
-    maps: Any = None
+
+class KernelSum(Approximator):
+    """Weighted sums of the features of `Points`, with coefficients [kernels, A, F]."""
+
+    ridge: Any
+    coefficients: Any = None
+
+    def predict(self, inputs: Points) -> Array:
+        pairs = zip(inputs.features, self.coefficients, strict=False)
+        first, *rest = (matmul(features, coefficients.T).T for features, coefficients in pairs)
+        return sum(rest, first)
+
+
+class SlotForm(KernelForm):
+    """A form for any task. `here` and `there` are each slot's observation and the next one."""
+
+    basis: Any = None
     here: Any = None
     there: Any = None
-    moments: Any = None
+
+    def predict(self, coefficients: Array, points: Points) -> Array:
+        return KernelSum(None, coefficients).predict(points)
+
+    def ahead(self, memory: Memory) -> tuple[Array, Points, Later]:
+        slots, size = self.there.features[0].shape
+        nothing = Later(jnp.zeros(slots), jnp.zeros((len(self.priors), memory.num_actions, size)))
+        return memory.rows.next_obs, self.there, nothing
+
+    def over_ahead(self, memory: Memory, compute: Callable[[Any], Array]) -> Array:
+        slots = len(memory.filled)
+        if slots <= BLOCK:
+            return jnp.where(memory.filled, compute(self.there), 0)
+
+        def block(start: Any) -> Points:
+            return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, BLOCK), self.there)
+
+        def add_block(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            start, found = carry
+            more = compute(block(start))
+            return start + BLOCK, jax.lax.dynamic_update_slice_in_dim(found, more, start, -1)
+
+        empty = jnp.zeros((*jax.eval_shape(compute, block(0)).shape[:-1], slots))
+        _, found = jax.lax.while_loop(
+            lambda carry: any_lane(carry[0] < memory.size), add_block, (jnp.int32(0), empty)
+        )
+        return jnp.where(memory.filled, found, 0)
+
+    def by_slot(self, memory: Memory, sides: Sides, h: Array, later: Later) -> Backups:
+        live = memory.filled & ~memory.rows.terminated
+        next_value = jnp.where(live, later.values, 0)
+        mean = next_value.sum() / jnp.maximum(live.sum(), 1)
+        best = jnp.where(memory.filled, self.predict(later.coefficients, self.here).max(0), 0)
+        staying = best - best.sum() / jnp.maximum(memory.size, 1) + mean
+        return slot_backups(memory, sides, h, self.here, next_value, staying, mean)
+
+    def _spanned_by(self, basis: Any, memory: Memory) -> Self:
+        form, rows = self.replace(basis=basis), memory.rows
+        return form.replace(here=form.embed(rows.obs), there=form.embed(rows.next_obs))
+
+
+class DualSum(KernelSum):
+    """A coefficient for each slot. A joint correction also moves those of its `baseline`."""
+
+    side: int = static(default=0)
+    baseline: DualRidge | None = None
+
+    def fit(self, examples: Examples) -> Self:
+        solve = jax.vmap(DualRidge.solve)
+        own = solve(self.ridge, jnp.broadcast_to(examples.labels, examples.weight.shape))
+        moved = jnp.zeros_like(own)
+        if self.baseline is not None:
+            moved = own - solve(self.baseline, matmul(own, examples.inputs.features[0]))
+        return self.replace(coefficients=jnp.stack([moved, own][1 - self.side :]))
+
+
+class DualForm(SlotForm):
+    """Exact on any task. The basis is every slot's observation."""
 
     def rebuild(self, memory: Memory, weight: Array) -> Self:
-        points = self.priors[0].standardise(memory.obs)
-        landmarks = memory.obs[_farthest_points(points, memory.filled, self.size)]
-        maps = jnp.stack([nystrom_map(prior.gram(landmarks, landmarks)) for prior in self.priors])
-        form = self.replace(landmarks=landmarks, maps=maps)
-        here = form.embed(memory.obs)
-        moments = _moments(here, _grouped(memory, weight, memory.step, memory.action))
-        return form.replace(here=here, there=form.embed(memory.next_obs), moments=moments)._factor()
+        form = self._spanned_by(memory.rows.obs, memory)
+        grams = form.here.features
+        scale = sum(jnp.where(memory.filled, x, 0).max() for x in form.here.variance)
 
-    def observe(self, memory: Memory, weight: Array, episode: Transitions, slots: Array) -> Self:
-        here = self.embed(episode.obs)
-        added = _moments(here, _grouped(memory, episode.weight, episode.step, episode.action))
-        here, there = jax.tree.map(
-            lambda old, new: old.at[slots].set(new, mode="drop"),
-            (self.here, self.there),
-            (here, self.embed(episode.next_obs)),
-        )
-        return self.replace(here=here, there=there, moments=self.moments.at[0].add(added))._factor()
+        def fit(*weights: Array) -> tuple[DualRidge, ...]:
+            baseline = DualRidge.fit(grams[0], weights[0], self.priors[0].ridge).inverted()
+            if len(weights) == 1:
+                return (baseline,)
+            whitened, floor = baseline.whiten(grams[0]), least_noise((weights[1] > 0).sum(), scale)
+            gram = grams[1] + (grams[0] - matmul(whitened, whitened.T)) if self.joint else grams[1]
+            return baseline, DualRidge.fit(gram, weights[1], self.priors[1].ridge, floor).inverted()
 
-    def solve(self, memory: Memory, h: Array, weight: Array, labels: Array) -> Array:
-        taken = memory.action == jnp.arange(memory.num_actions)[:, None]
-        totals = jnp.where(taken[:, None], weight * labels, 0)
-        sums = matmul(totals, self.here.flat)
+        return form.replace(fits=_each(fit)(*_grouped(memory, weight, memory.rows)))
 
-        def solve(baseline: Any, correction: FeatureRidge, sums: Array, moment: Array) -> Array:
-            if baseline is None:
-                return correction.solve(sums[0])
-            base = jnp.pad(baseline.solve(sums[1, self.size :]), (self.size, 0))
-            rest = correction.solve((sums[0] - matmul(moment, base))[: len(correction.root)])
-            return base.at[: len(rest)].add(rest)
-
-        baseline, correction = self._at(h)
-        return jax.vmap(solve)(baseline, correction, sums, at_stage(self.moments[0], h))
+    def two_stages(self, h: Array) -> TwoStages:
+        first, *rest = self._at(h)
+        moved = first if self.joint else None
+        return TwoStages(DualSum(first), *(DualSum(fit, None, 1, moved) for fit in rest))
 
     def embed(self, obs: Array) -> Points:
-        assert self.landmarks is not None
-        sides = zip(self.priors, self.maps, strict=True)
-        features = jnp.stack([matmul(p.gram(obs, self.landmarks), map_) for p, map_ in sides], 1)
-        diagonal = jnp.stack([prior.diagonal(obs) for prior in self.priors], 1)
-        return Points(features, jnp.maximum(diagonal - (features**2).sum(-1), 0))
+        return Points(
+            tuple(prior.gram(obs, self.basis) for prior in self.priors),
+            tuple(prior.diagonal(obs) for prior in self.priors),
+        )
 
-    def variances(self, h: Array, points: Points) -> Array:
-        baseline, correction = self._at(h)
-        sides = correction.root.shape[-1] // self.size
-        features = points.features[:, :sides].reshape(len(points.features), -1)
-        variances = [_feature_variance(correction, features) + points.variance[:, :sides].sum(1)]
-        if baseline is not None:
-            variances += [
-                _feature_variance(baseline, points.features[:, 1]) + points.variance[:, 1]
-            ]
-        return jnp.stack(variances)
+    def width(self, side: int, h: Array, points: Points) -> Array:
+        def width(*fits: DualRidge) -> Array:
+            cross, diagonal = points.features[side], points.variance[side]
+            if side and self.joint:
+                shared = points.features[0]
+                cross += shared - matmul(fits[0].solve(shared), self.here.features[0])
+                diagonal += fits[0].variance(shared, points.variance[0])
+            return fits[side].width(cross, diagonal)
 
-    def ahead(self, memory: Memory) -> Points:
-        return self.there
+        return jax.vmap(width)(*self._at(h))
 
-    def behind(self, memory: Memory) -> Points:
-        return self.here
+
+class FeatureSum(KernelSum):
+    """A coefficient for each feature of the kernels that it `reads`."""
+
+    reads: tuple[int, ...] = static(default=(0,))
+
+    def fit(self, examples: Examples) -> Self:
+        totals = examples.weight * examples.labels
+        sums = jnp.hstack([matmul(totals, examples.inputs.features[i]) for i in self.reads])
+        solved = jnp.stack(
+            jnp.split(jax.vmap(FeatureRidge.solve)(self.ridge, sums), len(self.reads), 1)
+        )
+        return self.replace(coefficients=jnp.pad(solved, [(self.reads[0], 0), (0, 0), (0, 0)]))
+
+
+class FeatureForm(SlotForm):
+    """Nyström features of each kernel. An episode's cost is linear in the data.
+
+    The basis is `landmarks` observations that span the data, and each kernel's map from its values
+    at them to its features.
+    """
+
+    landmarks: int = static(default=1)
+
+    def rebuild(self, memory: Memory, weight: Array) -> Self:
+        obs = memory.rows.obs
+        obs = obs[_farthest_points(self.priors[0].standardise(obs), memory.filled, self.landmarks)]
+        maps = tuple(nystrom_map(prior.gram(obs, obs)) for prior in self.priors)
+        form, fits = self._spanned_by((obs, maps), memory), []
+        for side, weights in enumerate(_grouped(memory, weight, memory.rows)):
+            moment, ridge = form._moments(side, form.here, weights), self.priors[side].ridge
+            if side and self.joint:
+                held = fits[0].moment * (ridge / fits[0].noise[..., None, None])
+                moment = moment.at[..., : self.landmarks, : self.landmarks].add(held)
+            fits.append(_factored(moment, ridge))
+        return form.replace(fits=tuple(fits))
+
+    def observe(self, memory: Memory, weight: Array, episode: Transitions, slots: Array) -> Self:
+        new = self.embed(episode.obs), self.embed(episode.next_obs)
+        here, there = jax.tree.map(
+            lambda old, new: old.at[slots].set(new, mode="drop"), (self.here, self.there), new
+        )
+        added = self._moments(len(self.fits) - 1, new[0], _grouped(memory, episode.weight, episode))
+        last = _factored(self.fits[-1].moment + added, self.priors[-1].ridge)
+        return self.replace(here=here, there=there, fits=(*self.fits[:-1], last))
+
+    def two_stages(self, h: Array) -> TwoStages:
+        fits = enumerate(self._at(h))
+        return TwoStages(*(FeatureSum(fit, None, self._reads(side)) for side, fit in fits))
+
+    def embed(self, obs: Array) -> Points:
+        landmarks, maps = self.basis
+        features, missed = [], []
+        for prior, map_ in zip(self.priors, maps, strict=True):
+            features.append(matmul(prior.gram(obs, landmarks), map_))
+            missed.append(jnp.maximum(prior.diagonal(obs) - (features[-1] ** 2).sum(-1), 0))
+        return Points(tuple(features), tuple(missed))
+
+    def width(self, side: int, h: Array, points: Points) -> Array:
+        fits, missed = self._at(h)[side], sum(points.variance[i] for i in self._reads(side))
+        width = jax.vmap(FeatureRidge.width, (0, None))(fits, self._features(side, points))
+        return jnp.sqrt(width**2 + missed / fits.noise[:, None])
 
     def information_gain(self) -> Array:
-        held = self.baseline.information_gain.sum() if self.joint and self.baseline else 0
-        return super().information_gain() - held
+        held = self.joint and len(self.fits) > 1
+        return super().information_gain() - held * self.fits[0].information_gain.sum()
 
     def unexplained_variance(self, memory: Memory) -> Array:
         """The share of the prior's variance at the data that the features miss."""
-        missed = jnp.where(memory.filled[:, None], self.here.variance, 0).sum()
-        total = missed + jnp.where(memory.filled[:, None], self.here.flat**2, 0).sum()
-        return missed / jnp.where(total > 0, total, 1)
+        missed = jnp.where(memory.filled, sum(self.here.variance), 0).sum()
+        held = jnp.where(memory.filled[:, None], jnp.hstack(self.here.features) ** 2, 0).sum()
+        return missed / jnp.where(missed + held > 0, missed + held, 1)
 
-    def _factor(self) -> Self:
-        own, ridge = slice(self.size, None), self.priors[0].ridge
+    def _reads(self, side: int) -> tuple[int, ...]:
+        return (0, 1) if side and self.joint else (side,)
 
-        def fit(*moments: Array) -> tuple[FeatureRidge | None, FeatureRidge]:
-            baseline, moment = None, moments[0][: self.size, : self.size]
-            if len(moments) > 1:
-                baseline = FeatureRidge.from_moment(moments[1][own, own], self.priors[1].ridge)
-                if self.joint:
-                    moment = moments[0].at[own, own].add(baseline.moment * (ridge / baseline.ridge))
-            return baseline, FeatureRidge.from_moment(moment, ridge)
+    def _features(self, side: int, points: Points) -> Array:
+        return jnp.hstack([points.features[i] for i in self._reads(side)])
 
-        baseline, correction = _each(fit)(*self.moments)
-        return self.replace(baseline=baseline, correction=correction)
+    def _moments(self, side: int, points: Points, weights: Array) -> Array:
+        """[T, A, F, F] for `weights` [T, A, P]."""
+        return _each(functools.partial(second_moment, self._features(side, points)))(weights)
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -333,22 +320,16 @@ def _each(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.vmap(jax.vmap(function))
 
 
-def _grouped(memory: Memory, weight: Array, step: Any, action: Array) -> Array:
+def _factored(moments: Array, ridge: Array) -> FeatureRidge:
+    return _each(lambda moment: FeatureRidge.from_moment(moment, ridge).inverted())(moments)
+
+
+def _grouped(memory: Memory, weight: Array, rows: Transitions) -> Array:
     """[..., T, A, N] each regression's part of `weight` [..., N]."""
-    own = action == jnp.arange(memory.num_actions)[None, :, None]
+    own = rows.action == jnp.arange(memory.num_actions)[None, :, None]
     if memory.stages > 1:
-        own = own & (step == jnp.arange(memory.stages)[:, None, None])
+        own = own & (rows.step == jnp.arange(memory.stages)[:, None, None])
     return weight[..., None, None, :] * own
-
-
-def _moments(points: Points, weights: Array) -> Array:
-    """[..., n * L, n * L] for each of `weights` [..., P]."""
-    moment = functools.partial(second_moment, points.flat)
-    return jnp.vectorize(moment, signature="(p)->(f,f)")(weights)
-
-
-def _feature_variance(fits: FeatureRidge, features: Array) -> Array:
-    return jax.vmap(FeatureRidge.variance, (0, None))(fits, features)
 
 
 def _farthest_points(points: Array, usable: Array, count: int) -> Array:

@@ -10,10 +10,12 @@ from jax import Array
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.pytree import PyTree, static
-from jaxrl_transfer.models.memory import Memory, coordinates, moments, spread
+from jaxrl_transfer.models.memory import Memory, MergedMemory
+from jaxrl_transfer.models.scaling import Scaling, coordinates
 from jaxrl_transfer.ops.evidence import Sample, evidence_step
 from jaxrl_transfer.ops.kernels import WITHOUT_LENGTH, Kernel, gram, gram_diagonal
-from jaxrl_transfer.ops.ridge import DualRidge, matmul
+from jaxrl_transfer.ops.linear_algebra import matmul
+from jaxrl_transfer.ops.ridge import DualRidge
 
 LADDER = (0.125, 0.25, 0.5, 1.0, 2.0)
 """A term with no length becomes one at each of these, in units of the states' spread.
@@ -28,12 +30,12 @@ FIT_STEPS = 4
 GUESS_WEIGHT = 2.0
 
 
-class Prior(PyTree):
+class KernelPrior(PyTree):
     """One regression's kernel over observations, and its ridge.
 
     Attributes:
         terms: Kernels of variance 1.
-        standardised: For each term, whether its length is in units of `scale`.
+        standardised: For each term, whether its length is in the units of `scaling`.
         free: For each of `variances`, whether it is fitted.
         variances: [J + 1] one for each term, then the ridge.
     """
@@ -43,8 +45,7 @@ class Prior(PyTree):
     free: tuple[bool, ...] = static()
     variances: Array
     features: Array | None
-    centre: Array
-    scale: Array
+    scaling: Scaling
 
     @classmethod
     def create(
@@ -70,14 +71,13 @@ class Prior(PyTree):
                 lengths = [size**0.5 * rung for rung in ((1,) if term.kind == "linear" else LADDER)]
             for length in lengths:
                 leaf: Any = None if length is None else jnp.asarray(length, float)
-                unit = Kernel(term.kind, leaf)
+                unit = term.replace(length=leaf, variance=None)
                 terms.append((unit, open_length, term.variance))
         units, standardised, given = zip(*terms, strict=True)
         free = tuple(variance is None for variance in (*given, ridge))
         variances = jnp.array([1.0 if x is None else x for x in (*given, ridge)], float)
-        return cls(
-            units, standardised, free, variances, spec.features, jnp.zeros(size), jnp.ones(size)
-        )
+        scaling = Scaling(jnp.zeros(size), jnp.ones(size))
+        return cls(units, standardised, free, variances, spec.features, scaling)
 
     @property
     def ridge(self) -> Array:
@@ -89,7 +89,7 @@ class Prior(PyTree):
         logs, weights = [jnp.zeros(())], [jnp.zeros(())]
         for index, term in enumerate(self.terms):
             if term.length is not None:
-                unit = self.scale if self.standardised[index] else 1
+                unit = self.scaling.unit if self.standardised[index] else 1
                 logs.append(jnp.log(jnp.asarray(term.length) * unit).mean())
                 weights.append(self.variances[index])
         total = jnp.stack(weights).sum()
@@ -97,11 +97,10 @@ class Prior(PyTree):
         return jnp.where(total > 0, jnp.exp(mean), 0)
 
     def standardise(self, obs: Array) -> Array:
-        return (coordinates(self.features, obs) - self.centre) / self.scale
+        return self.scaling(coordinates(self.features, obs))
 
     def standardised_on(self, obs: Array, weight: Array) -> Self:
-        mean, variance = moments(coordinates(self.features, obs), weight)
-        return self.replace(centre=mean, scale=spread(mean, variance))
+        return self.replace(scaling=Scaling.of(coordinates(self.features, obs), weight))
 
     def guess(self, label_variance: Array) -> Array:
         """[J + 1] variances that share `label_variance` evenly, where they are free."""
@@ -145,20 +144,20 @@ class Prior(PyTree):
 
 
 def refit_priors(
-    priors: tuple[Prior, ...],
+    priors: tuple[KernelPrior, ...],
     points: Array,
     samples: Sample,
     label_variance: Array,
     joint: bool,
-) -> tuple[Prior, ...]:
+) -> tuple[KernelPrior, ...]:
     """The baseline's prior from the sources' labels, then the correction's from what it leaves.
 
-    `priors`, `points` [n, G, P, ...] and `samples` have an entry for each side, target first.
+    `priors`, `points` [n, G, P, ...] and `samples` have an entry for each side.
     """
-    target, source = (jax.tree.map(lambda x, i=i: x[i], samples) for i in (0, -1))
+    source, target = (jax.tree.map(lambda x, i=i: x[i], samples) for i in (0, -1))
+    baseline = priors[0].refit(points[0], source, label_variance)
     if len(priors) == 1:
-        return (priors[0].refit(points[0], target, label_variance),)
-    baseline = priors[1].refit(points[1], source, label_variance)
+        return (baseline,)
 
     def explain(at: Array, source_at: Array, source: Sample) -> tuple[Array, Array]:
         fit = DualRidge.fit(baseline.gram(source_at, source_at), source.weight, baseline.ridge)
@@ -166,10 +165,10 @@ def refit_priors(
         mean = matmul(fit.whiten(source.labels), whitened.T)
         return mean, baseline.gram(at, at) - matmul(whitened, whitened.T)
 
-    mean, covariance = jax.vmap(explain)(points[0], points[1], source)
-    known = (covariance, jax.vmap(baseline.diagonal)(points[0]).max()) if joint else ()
+    mean, covariance = jax.vmap(explain)(points[1], points[0], source)
+    known = (covariance, jax.vmap(baseline.diagonal)(points[1]).max()) if joint else ()
     target = target.replace(labels=target.labels - mean)
-    return priors[0].refit(points[0], target, label_variance, *known), baseline
+    return baseline, priors[1].refit(points[1], target, label_variance, *known)
 
 
 def choose_sample(
@@ -182,19 +181,19 @@ def choose_sample(
         labels: [O, n, C] at several steps.
         variance: [n, C] of the rewards within each slot.
     """
-    if memory.edges is None:
-        taken = memory.action == jnp.arange(memory.num_actions)[:, None]
-        obs, counts = memory.obs, weight[:, None] * taken
+    rows = memory.rows
+    if isinstance(memory, MergedMemory):
+        counts, sums = (memory.by_pair(x).sum(-3) for x in (weight, weight * labels))
+        obs, means = jnp.arange(counts.shape[-1]), sums / jnp.maximum(counts, 1)
+        deviation = labels - means[:, :, rows.action, rows.obs]
+        scatter = memory.by_pair(weight * (variance + (deviation**2).mean(0))).sum(-3)
+    else:
+        taken = rows.action == jnp.arange(memory.num_actions)[:, None]
+        obs, counts = rows.obs, weight[:, None] * taken
         means = jnp.broadcast_to(labels[:, :, None], (len(labels), *counts.shape))
         scatter = counts * variance[:, None]
-    else:
-        counts = memory.by_pair(weight)
-        obs, means = jnp.arange(counts.shape[-1]), memory.by_pair(weight * labels)
-        means /= jnp.maximum(counts, 1)
-        deviation = labels - means[:, :, memory.action, memory.obs]
-        scatter = memory.by_pair(weight * (variance + (deviation**2).mean(0)))
     # The states that the target has visited come first, since the correction is judged on them.
-    priority = (counts > 0) * (1 + (counts[0] > 0) + jax.random.uniform(key, (len(obs),)))
+    priority = (counts > 0) * (1 + (counts[-1] > 0) + jax.random.uniform(key, (len(obs),)))
     _, chosen = jax.lax.top_k(priority, min(FIT_POINTS, len(obs)))
     counts, scatter = (jnp.take_along_axis(x, chosen, -1) for x in (counts, scatter))
     means = jnp.take_along_axis(means, chosen[None], -1)

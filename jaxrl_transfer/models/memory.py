@@ -1,4 +1,4 @@
-"""Every transition that an RWT learner has seen, kept so that its labels can be rebuilt."""
+"""Every transition that a learner has seen, kept so that its labels can be rebuilt."""
 
 from typing import Any, Self
 
@@ -9,229 +9,283 @@ from jax import Array
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.pytree import PyTree, static
+from jaxrl_transfer.models.counts import EmpiricalModel
 from jaxrl_transfer.ops.edges import SparseEdges
-from jaxrl_transfer.ops.moments import merge_moments
+from jaxrl_transfer.ops.moments import group_moments
+
+_WHERE = ("obs", "action", "next_obs", "terminated", "step")
+_WHAT = ("weight", "reward", "reward_variance")
+
+
+class Sides(PyTree):
+    """Means [n, C] in each slot: of all sources pooled (eq. 7), then the target's; or of both."""
+
+    weight: Array
+    reward: Array
+    reward_variance: Array
+    ratio: Array
 
 
 class Memory(PyTree):
-    """C slots shared by D data sets. Set 0 is the target and the rest are sources.
-
-    On a finite task, equal transitions share a slot, which then holds their sufficient statistics.
-    Otherwise each row has its own.
+    """D data sets in C slots, each of which has K entries. Set 0 is the target; then the sources.
 
     Attributes:
         stages: The horizon if steps are told apart; else 1, and every `step` is 0.
-        weight: [D, C] visits. `reward`, `reward_variance` and the known `ratio` are their means.
-        edges: On a finite task, finds each transition's slot.
-        visits: On a finite task, [D, stages * A * S] visits of each pair.
-        members: On other tasks, [D, C] the slots of each set.
-        totals: [D] the visits in each set; on other tasks, the rows.
-        size: Slots needed. Above C, rows were left out and the memory must be rebuilt larger.
+        totals: [D] what each set has to draw from: visits on a finite task, else rows.
+        ratio: [K, C] the density ratio of each source's entry; None if all are 1.
     """
 
     stages: int = static()
     num_actions: int = static()
-    obs: Array
-    action: Array
-    next_obs: Array
-    terminated: Array
-    step: Array
-    weight: Array
-    reward: Array
-    reward_variance: Array
-    ratio: Array | None
-    edges: SparseEdges | None
-    visits: Array | None
-    members: Array | None
     totals: Array
-    size: Array
+    ratio: Array | None
 
-    @classmethod
-    def create(cls, spec: Spec, sources: int, stages: int, known_ratio: bool) -> Self:
+    @staticmethod
+    def create(spec: Spec, sources: int, stages: int = 1, with_ratio: bool = False) -> "Memory":
         """An empty memory for the target and this many sources."""
-        slots, sets, edges, visits = spec.capacity, 1 + sources, None, None
-        if states := spec.num_states:
-            pairs = stages * spec.num_actions * states
-            slots = min(slots, pairs * 2 * states)
-            empty = jnp.zeros((1, slots), jnp.int32)
-            edges = SparseEdges((1, states, pairs // states), empty, empty, jnp.zeros(1, jnp.int32))
-            visits = jnp.zeros((sets, pairs), jnp.int32)
-        rows = Transitions.empty(spec, (slots,))
-        whole, real = jnp.zeros((sets, slots), jnp.int32), jnp.zeros((sets, slots))
-        return cls(
-            stages,
-            spec.num_actions,
-            rows.obs,
-            rows.action,
-            rows.next_obs,
-            rows.terminated,
-            step=rows.action,
-            weight=whole,
-            reward=real,
-            reward_variance=real,
-            ratio=real if known_ratio else None,
-            edges=edges,
-            visits=visits,
-            members=None if states else whole,
-            totals=jnp.zeros(sets, jnp.int32),
-            size=jnp.int32(0),
-        )
+        kind = MergedMemory if spec.num_states else RowMemory
+        memory = kind.empty(spec, stages, jnp.zeros(1 + sources, jnp.int32))
+        return memory.replace(ratio=jnp.zeros(memory.rows.weight.shape) if with_ratio else None)
+
+    @property
+    def rows(self) -> Transitions:
+        """Each slot's transition [C], with a weight and reward moments [K, C] for each entry."""
+        raise NotImplementedError
+
+    @property
+    def data_set(self) -> Array:
+        """Whose each entry is. It broadcasts to [K, C]."""
+        raise NotImplementedError
+
+    @property
+    def size(self) -> Array:
+        """Slots needed. Above C, rows were left out and the memory must be rebuilt larger."""
+        raise NotImplementedError
 
     @property
     def sources(self) -> int:
-        return len(self.weight) - 1
+        return len(self.totals) - 1
 
     @property
     def filled(self) -> Array:
         """[C] mask of the slots in use."""
-        return jnp.arange(len(self.action)) < self.size
-
-    @property
-    def pair(self) -> Array:
-        """[C] each slot's index into `visits`, on a finite task."""
-        assert self.edges is not None
-        return self.edges.pair[0]
+        return jnp.arange(len(self.rows.action)) < self.size
 
     def add_episode(self, episode: Transitions) -> tuple[Self, Array]:
         """The memory with target rows [H], and their slots; padding's is past the end."""
-        episode = self._staged(episode)
-        if self.edges is None:
-            return self._append(0, episode)
-
-        # One at a time: in place, and in a fixed order on any device.
-        def add_row(memory: Self, row: Transitions) -> tuple[Self, Array]:
-            memory, slot = memory._locate(0, row)
-            return memory._write(0, slot, row), slot
-
-        return jax.lax.scan(add_row, self, episode)
+        return self._add(self._staged(episode).replace(ratio=None), None)
 
     def add_sources(self, sources: Transitions) -> Self:
         """The memory with source rows [M, N]."""
-        if not self.sources or not sources.weight.size:
+        count, length = sources.weight.shape
+        if not self.sources or not count * length:
             return self
-        if self.ratio is not None and sources.ratio is None:
-            raise UserError("This source data has no known density ratio. Choose an estimated one.")
+        data_set = 1 + jnp.arange(count, dtype=jnp.int32).repeat(length)
+        return self._add(self._staged(sources.flatten()), data_set)[0]
 
-        def add_source(memory: Self, source: tuple[Array, Transitions]) -> tuple[Self, None]:
-            data_set, rows = source
-            if memory.edges is None:
-                return memory._append(data_set, rows)[0], None
-            memory, slot = memory._locate(data_set, rows)
-            return memory._write(data_set, slot, _merged(rows, slot, len(self.action))), None
+    def draw(self, bits: Array, from_sources: bool) -> tuple[Array, Array]:
+        """The entry and slot of a uniform draw from the target or sources, for each random word."""
+        count = self.totals[1:].sum() if from_sources else self.totals[0]
+        return self._find(_below(count, bits), from_sources)
 
-        sets = 1 + jnp.arange(self.sources, dtype=jnp.int32)
-        return jax.lax.scan(add_source, self, (sets, self._staged(sources)))[0]
+    def draw_from(self, bits: Array, data_set: Array) -> tuple[Array, Array]:
+        """The same from one data set. It reads the whole memory."""
+        raise NotImplementedError
 
-    def draw(self, bits: Array, first: Any, last: Any) -> tuple[Array, Array]:
-        """The set and slot of a uniform visit in sets `first` to `last`, for each random word."""
-        ends = jnp.cumsum(self.totals)
-        starts = ends - self.totals
-        count = jnp.maximum(ends[last] - starts[first], 1).astype(jnp.uint32)
-        index = starts[first] + (bits % count).astype(jnp.int32)
-        data_set = (index[..., None] >= ends[:-1]).sum(-1, dtype=jnp.int32).clip(first, last)
-        if self.members is not None:
-            return data_set, self.members[data_set, index - starts[data_set]]
-        position = jnp.searchsorted(jnp.cumsum(self.weight.ravel()), index, side="right")
-        return data_set, position % len(self.action)
+    def read(self, entry: Array, slot: Array) -> Transitions:
+        """Drawn rows, with their ratios. Those from a set that is empty have weight 0."""
+        rows = self.rows
+        is_source = jnp.broadcast_to(self.data_set > 0, rows.weight.shape)[entry, slot]
+        ratio = jnp.ones(slot.shape) if self.ratio is None else self.ratio[entry, slot]
+        return Transitions(
+            **{name: getattr(rows, name)[slot] for name in _WHERE},
+            **{name: getattr(rows, name)[entry, slot] for name in _WHAT},
+            ratio=jnp.where(is_source, ratio, 1),
+        )
 
-    def by_pair(self, values: Array) -> Array:
-        """[..., A, S] sums of `values` [..., C] over each pair's slots, whatever their step."""
-        assert self.edges is not None
-        states = self.edges.pairs[1]
-        pairs = self.num_actions * states
-        pair = self.pair if self.stages == 1 else self.pair % pairs
-        sums = jnp.zeros((*values.shape[:-1], pairs), values.dtype)
-        sums = sums.at[..., pair].add(values, mode="promise_in_bounds")
-        return sums.reshape(*values.shape[:-1], self.num_actions, states)
+    def sides(self, apart: bool) -> Sides:
+        rows, is_source = self.rows, self.data_set > 0
+        ratio = jnp.where(is_source, 1.0 if self.ratio is None else self.ratio, 1)
+
+        def side(member: Any) -> Sides:
+            weight = jnp.where(member, rows.weight, 0).astype(float)
+            moments = group_moments(weight, rows.reward, rows.reward_variance)
+            return Sides(*moments, group_moments(weight, ratio, 0)[1])
+
+        sides = map(side, (is_source, ~is_source) if apart else (True,))
+        return jax.tree.map(lambda *x: jnp.stack(x), *sides)
 
     def at_step(self, weight: Array, h: Array) -> Array:
         """`weight` [..., C], with zero for the slots that step `h` does not learn from."""
-        return weight if self.stages == 1 else jnp.where(self.step == h, weight, 0)
+        return weight if self.stages == 1 else jnp.where(self.rows.step == h, weight, 0)
 
     def _staged(self, rows: Transitions) -> Transitions:
         if self.stages > 1 and rows.step is None:
             raise UserError("A fit by stage needs data that gives each step, and this has none.")
         return rows if self.stages > 1 else rows.replace(step=jnp.zeros_like(rows.action))
 
-    def _locate(self, data_set: Any, rows: Transitions) -> tuple[Self, Array]:
-        assert self.edges is not None and self.visits is not None and rows.step is not None
-        states, wanted = self.edges.pairs[1], rows.weight > 0
-        choice = rows.step * self.num_actions + rows.action
-        outcome = rows.next_obs + states * rows.terminated
-        stage = jnp.zeros_like(rows.action)
-        edges, (_, slot) = self.edges.locate(stage, rows.obs, choice, outcome, wanted)
-        return self.replace(
-            edges=edges,
-            size=edges.size[0],
-            visits=self.visits.at[data_set, choice * states + rows.obs].add(rows.weight),
-            totals=self.totals.at[data_set].add(rows.weight.sum(dtype=jnp.int32)),
-        ), jnp.where(wanted, slot, len(self.action))
+    def _with_ratio(self, entry: Any, slot: Array, rows: Transitions) -> Array | None:
+        if self.ratio is None or rows.ratio is None:
+            return self.ratio
+        return self.ratio.at[entry, slot].set(rows.ratio, mode="drop")
 
-    def _append(self, data_set: Any, rows: Transitions) -> tuple[Self, Array]:
-        assert self.members is not None
-        wanted, beyond = rows.weight > 0, len(self.action)
-        rank, count = jnp.cumsum(wanted, dtype=jnp.int32) - 1, wanted.sum(dtype=jnp.int32)
-        slot = jnp.where(wanted, self.size + rank, beyond)
-        place = jnp.where(wanted, self.totals[data_set] + rank, beyond)
-        return self.replace(
-            members=self.members.at[data_set, place].set(slot, mode="drop"),
-            totals=self.totals.at[data_set].add(count),
-            size=self.size + count,
-        )._write(data_set, slot, rows), slot
+    def _add(self, rows: Transitions, data_set: Array | None) -> tuple[Self, Array]:
+        raise NotImplementedError
 
-    def _write(self, data_set: Any, slot: Array, rows: Transitions) -> Self:
-        """Merge rows into their slots. Rows that share a slot must be equal, and count once."""
-        cell = data_set, slot
-        weight, mean, variance = rows.weight, rows.reward, rows.reward_variance
-        if self.edges is not None:
-            weight = weight + self.weight[cell]
-            held = self.reward[cell], self.reward_variance[cell]
-            share = rows.weight / jnp.maximum(weight, 1)
-            mean, variance = merge_moments(*held, mean, variance, share)
-        shared = ("obs", "action", "next_obs", "terminated", "step")
-        writes: dict[str, Any] = {name: (slot, getattr(rows, name)) for name in shared}
-        writes |= {"weight": (cell, weight), "reward": (cell, mean)}
-        writes["reward_variance"] = cell, variance
-        if self.ratio is not None and rows.ratio is not None:
-            writes["ratio"] = cell, rows.ratio
-        columns = {name: getattr(self, name) for name in writes}
-        return self.replace(
-            **{
-                name: columns[name].at[at].set(value.astype(columns[name].dtype), mode="drop")
-                for name, (at, value) in writes.items()
-            }
+    def _find(self, index: Array, from_sources: bool) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+
+class RowMemory(Memory):
+    """A slot for each row, so K is 1. `members` [2, C] lists the target's, then the sources'."""
+
+    stored: Transitions
+    owner: Array
+    members: Array
+
+    @classmethod
+    def empty(cls, spec: Spec, stages: int, totals: Array) -> Self:
+        rows, members = (
+            Transitions.empty(spec, (spec.capacity,)),
+            jnp.zeros((2, spec.capacity), "i"),
         )
+        return cls(stages, spec.num_actions, totals, None, rows, rows.action, members)
+
+    @property
+    def rows(self) -> Transitions:
+        return self.stored.replace(**{name: getattr(self.stored, name)[None] for name in _WHAT})
+
+    @property
+    def data_set(self) -> Array:
+        return self.owner[None]
+
+    @property
+    def size(self) -> Array:
+        return self.totals.sum(dtype=jnp.int32)
+
+    def draw_from(self, bits: Array, data_set: Array) -> tuple[Array, Array]:
+        return _weighted_draw(self.data_set == data_set, _below(self.totals[data_set], bits))
+
+    def read(self, entry: Array, slot: Array) -> Transitions:
+        rows = super().read(entry, slot)
+        return rows.replace(weight=jnp.where(slot < 0, 0, rows.weight))
+
+    def _find(self, index: Array, from_sources: bool) -> tuple[Array, Array]:
+        # Members count from 1, so that an empty list gives slot -1.
+        return jnp.zeros_like(index), self.members[int(from_sources), index] - 1
+
+    def _add(self, rows: Transitions, data_set: Array | None) -> tuple[Self, Array]:
+        wanted, beyond = rows.weight > 0, len(self.owner)
+        rank = jnp.where(wanted, jnp.cumsum(wanted, dtype=jnp.int32) - 1, beyond)
+        side, held = (0, self.totals[0]) if data_set is None else (1, self.totals[1:].sum())
+        slot, owner = self.size + rank, jnp.zeros_like(rank) if data_set is None else data_set
+
+        def write(column: Array, values: Array) -> Array:
+            return column.at[slot].set(jnp.asarray(values, column.dtype), mode="drop")
+
+        return self.replace(
+            totals=self.totals.at[owner].add(wanted),
+            ratio=self._with_ratio(0, slot, rows),
+            stored=jax.tree.map(write, self.stored, rows.replace(ratio=None)),
+            owner=write(self.owner, owner),
+            members=self.members.at[side, held + rank].set(slot + 1, mode="drop"),
+        ), slot
 
 
-def _merged(rows: Transitions, slot: Array, slots: int) -> Transitions:
-    """Each row with the statistics of all the rows that share its slot."""
-    weight = jax.ops.segment_sum(rows.weight, slot, slots)[slot]
+class MergedMemory(Memory):
+    """On a finite task, equal transitions share a slot, with an entry for each data set.
 
-    def average(values: Array) -> Array:
-        sums = jax.ops.segment_sum(rows.weight * values, slot, slots)
-        return sums[slot] / jnp.maximum(weight, 1)
+    Attributes:
+        edges: From a state, by a step and action, to an outcome: the next state, plus S at an end.
+        counts: Has a state for each slot. A label pairs a reward with where it led, so moments by
+            state and action would not do.
+    """
 
-    mean = average(rows.reward)
-    mean += average(rows.reward - mean)  # removes the rounding of a long float32 sum
-    variance = average(rows.reward_variance + (rows.reward - mean) ** 2)
-    return rows.replace(weight=weight, reward=mean, reward_variance=variance)
+    edges: SparseEdges
+    counts: EmpiricalModel
+
+    @classmethod
+    def empty(cls, spec: Spec, stages: int, totals: Array) -> Self:
+        states, choices = spec.table_shape[1], stages * spec.num_actions
+        lists = jnp.zeros((1, min(spec.capacity, states * choices * 2 * states)), jnp.int32)
+        edges = SparseEdges((1, states, choices), lists, lists, jnp.zeros(1, jnp.int32))
+        slots = Spec(1, 1, lists.size, capacity=1)
+        counts = EmpiricalModel.create(slots, Transitions.empty(slots, (len(totals) - 1, 0)), False)
+        return cls(stages, spec.num_actions, totals, None, edges, counts)
+
+    @property
+    def rows(self) -> Transitions:
+        states, counts = self.edges.pairs[1], self.counts
+        choice, obs = jnp.divmod(self.edges.pair[0], states)
+        ended, next_obs = jnp.divmod(self.edges.successor[0], states)
+        step, action = jnp.divmod(choice, self.num_actions)
+        weight, reward, variance = (
+            x[:, 0, :, 0] for x in (counts.visits, counts.reward, counts.reward_variance)
+        )
+        return Transitions(obs, action, reward, next_obs, ended > 0, step, weight, variance)
+
+    @property
+    def data_set(self) -> Array:
+        return jnp.arange(len(self.totals))[:, None]
+
+    @property
+    def size(self) -> Array:
+        return self.edges.size[0]
+
+    @property
+    def pair_visits(self) -> Array:
+        """[D, C] each set's visits to the pair of each slot."""
+        visits = self.by_pair(self.rows.weight)
+        return visits.reshape(len(visits), -1)[:, self.edges.pair[0]]
+
+    def by_pair(self, values: Array) -> Array:
+        """[..., T, A, S] sums of `values` [..., C] over each pair's slots."""
+        sums = jax.vmap(self.edges.total)(values.reshape(-1, *self.edges.shape)).mT
+        return sums.reshape(*values.shape[:-1], self.stages, self.num_actions, -1)
+
+    def expect(self, weight: Array, values: Array) -> Array:
+        """[T, A, S] sums of `weight` [C] times the next state's entry of `values` [S]."""
+        sums = self.edges.expect(weight[None], jnp.int32(0), jnp.pad(values, (0, len(values))))
+        return sums.reshape(self.stages, self.num_actions, -1)
+
+    def draw_from(self, bits: Array, data_set: Array) -> tuple[Array, Array]:
+        index = _below(self.totals[data_set], bits)
+        entry, slot = _weighted_draw(self.rows.weight[data_set][None], index)
+        return entry + data_set, slot
+
+    def read(self, entry: Array, slot: Array) -> Transitions:
+        rows = super().read(entry, slot)
+        return rows.replace(weight=jnp.minimum(rows.weight, 1))  # a draw is of one visit
+
+    def _find(self, index: Array, from_sources: bool) -> tuple[Array, Array]:
+        weight = self.rows.weight
+        entry, slot = _weighted_draw(weight[1:] if from_sources else weight[:1], index)
+        return entry + from_sources, slot
+
+    def _add(self, rows: Transitions, data_set: Array | None) -> tuple[Self, Array]:
+        assert rows.step is not None
+        wanted, zero = rows.weight > 0, jnp.zeros_like(rows.action)
+        choice = rows.step * self.num_actions + rows.action
+        outcome = rows.next_obs + self.edges.pairs[1] * rows.terminated
+        edges, (_, slot) = self.edges.locate(zero, rows.obs, choice, outcome, wanted)
+        visits = rows.replace(obs=slot * wanted, action=zero, next_obs=zero, terminated=zero == 0)
+        slot = jnp.where(wanted, slot, edges.shape[1])
+        if data_set is None:
+            counts, data_set = self.counts.add_episode(visits), zero
+        else:
+            counts = self.counts.add_rows(visits, data_set)
+        totals, ratio = (
+            self.totals.at[data_set].add(rows.weight),
+            self._with_ratio(data_set, slot, rows),
+        )
+        return self.replace(totals=totals, ratio=ratio, edges=edges, counts=counts), slot
 
 
-def coordinates(features: Array | None, obs: Array) -> Array:
-    """[N, d] for observations [N, ...]: a finite task's features, or the flattened vectors."""
-    return (obs if features is None else features[obs]).reshape(len(obs), -1).astype(float)
+def _below(count: Array, bits: Array) -> Array:
+    return (bits % jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
 
 
-def moments(points: Array, weight: Array) -> tuple[Array, Array]:
-    """The weighted mean [d] and variance [d] of `points` [N, d]; zeros if there are none."""
-    share = (weight / jnp.maximum(weight.sum(), 1))[:, None]
-    points = jnp.where(share > 0, points, 0)
-    mean = (share * points).sum(0)
-    mean += (share * (points - mean)).sum(0)
-    return mean, (share * (points - mean) ** 2).sum(0)
-
-
-def spread(mean: Array, variance: Array) -> Array:
-    """What to divide by to standardise: the deviation, unless that is only rounding."""
-    deviation = jnp.sqrt(variance)
-    return jnp.where(deviation > 1e-7 * jnp.abs(mean), deviation, jnp.maximum(jnp.abs(mean), 1))
+def _weighted_draw(weight: Array, index: Array) -> tuple[Array, Array]:
+    """The entry and slot that hold each numbered unit of `weight` [K, C]."""
+    position = jnp.searchsorted(jnp.cumsum(weight.ravel()), index, side="right")
+    return jnp.divmod(jnp.minimum(position, weight.size - 1), weight.shape[1])

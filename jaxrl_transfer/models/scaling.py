@@ -31,10 +31,14 @@ class Scaling(PyTree):
         return type(self)(*merge_moments(self.mean, self.variance, new.mean, new.variance, share))
 
     @property
+    def is_flat(self) -> Array:
+        """Whether the values differ only by rounding."""
+        return jnp.sqrt(self.variance) <= 1e-7 * jnp.abs(self.mean)
+
+    @property
     def unit(self) -> Array:
         """The deviation, unless that is only rounding."""
-        deviation, size = jnp.sqrt(self.variance), jnp.abs(self.mean)
-        return jnp.where(deviation > 1e-7 * size, deviation, jnp.maximum(size, 1))
+        return jnp.where(self.is_flat, jnp.maximum(jnp.abs(self.mean), 1), jnp.sqrt(self.variance))
 
     def __call__(self, values: Array) -> Array:
         return (values - self.mean) / self.unit

@@ -7,13 +7,15 @@ data. They return F + 1 coefficients, the last for a constant.
 
 from collections.abc import Callable
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer.ops.kernels import squared_distance
-from jaxrl_transfer.ops.ridge import FeatureRidge, matmul, second_moment
+from jaxrl_transfer.ops.linear_algebra import matmul
+from jaxrl_transfer.ops.ridge import FeatureRidge, second_moment
 
 NEWTON_STEPS = 8
 NEIGHBOURS = 8
@@ -34,6 +36,7 @@ def shrunk_ratio(
 
 def effective_sample_size(weight: Array, ratio: Array) -> Array:
     """How many unweighted samples would be as accurate as these re-weighted ones (Kish)."""
+    chex.assert_equal_shape([weight, ratio])
     squares = (weight * ratio**2).sum()
     return (weight * ratio).sum() ** 2 / jnp.where(squares > 0, squares, 1)
 
@@ -47,6 +50,7 @@ def matching_weights(
     target sample spreads a unit over its nearest source samples with the same action. One with an
     action that the source never took has weight 0.
     """
+    _check_samples(source, source_action, target, target_action)
     same = target_action[:, None] == source_action
     distance = jnp.where(same, squared_distance(target[:, None], source[None]), jnp.inf)
     reach = distance.min(1, keepdims=True) * NEIGHBOURS ** (2 / source.shape[1])
@@ -64,6 +68,7 @@ def ulsif(
     source: Array, source_weight: Array, target: Array, target_weight: Array, ridge: ArrayLike
 ) -> Array:
     """Least-squares importance fitting (Kanamori et al., 2009), shrunk to 1 instead of 0."""
+    _check_samples(source, source_weight, target, target_weight)
     source_weight = _scaled_to(source_weight, target_weight.sum())
     mean = matmul(_scaled_to(source_weight, 1.0), source)
     fit = FeatureRidge.fit(source - mean, source_weight, ridge)
@@ -75,17 +80,20 @@ def kliep(
     source: Array, source_weight: Array, target: Array, target_weight: Array, ridge: ArrayLike
 ) -> Array:
     """Log-linear KLIEP (Tsuboi et al., 2009): the likeliest ratio of mean 1 on the source."""
+    _check_samples(source, source_weight, target, target_weight)
     total, share = target_weight.sum(), _scaled_to(source_weight, 1.0)
     share = jnp.where(share.sum() > 0, share, 1 / len(share))
 
+    log_share = jnp.where(share > 0, jnp.log(jnp.where(share > 0, share, 1)), -jnp.inf)
+
     def log_mean(slope: Array) -> Array:
-        return jax.nn.logsumexp(matmul(source, slope), b=share)
+        return jax.nn.logsumexp(matmul(source, slope) + log_share)
 
     def loss(slope: Array) -> Array:
         return total * log_mean(slope) - matmul(target_weight, matmul(target, slope))
 
     def curvature(slope: Array) -> Array:
-        tilted = jnp.exp(matmul(source, slope) + jnp.log(share) - log_mean(slope))
+        tilted = jnp.exp(matmul(source, slope) + log_share - log_mean(slope))
         return second_moment(source - matmul(tilted, source), total * tilted)
 
     slope = _newton(loss, curvature, source.shape[1], ridge)
@@ -96,6 +104,7 @@ def classifier(
     source: Array, source_weight: Array, target: Array, target_weight: Array, ridge: ArrayLike
 ) -> Array:
     """Logistic regression of target against source: in balanced classes, the odds are the ratio."""
+    _check_samples(source, source_weight, target, target_weight)
     features = jnp.pad(jnp.concatenate([source, target]), ((0, 0), (0, 1)), constant_values=1)
     weight = jnp.append(_scaled_to(source_weight, target_weight.sum()), target_weight)
     sign = jnp.where(jnp.arange(len(weight)) < len(source), -1, 1)
@@ -110,6 +119,12 @@ def classifier(
     return _newton(loss, curvature, features.shape[1], ridge)
 
 
+def _check_samples(source: Array, by_source: Array, target: Array, by_target: Array) -> None:
+    chex.assert_rank([source, target], 2)
+    chex.assert_equal_shape_suffix([source, target], 1)
+    chex.assert_shape([by_source, by_target], [source.shape[:1], target.shape[:1]])
+
+
 def _scaled_to(weight: Array, total: ArrayLike) -> Array:
     return weight * (total / jnp.where(weight.sum() > 0, weight.sum(), 1))
 
@@ -122,9 +137,22 @@ def _newton(
     def penalised(x: Array) -> Array:
         return loss(x) + ridge * (x**2).sum() / 2
 
+    def newton(x: Array, slope: Array) -> Array:
+        return FeatureRidge.from_moment(curvature(x), ridge).solve(slope)
+
     def step(_: Array, x: Array) -> Array:
-        direction = FeatureRidge.from_moment(curvature(x), ridge).solve(jax.grad(penalised)(x))
-        tried = x - jnp.array([1, 0.5, 0.1, 0.01, 0])[:, None] * direction
+        tried = x - jnp.array([1, 0.5, 0.1, 0.01, 0])[:, None] * newton(x, jax.grad(penalised)(x))
         return tried[jnp.nanargmin(jax.vmap(penalised)(tried))]
 
-    return jax.lax.fori_loop(0, NEWTON_STEPS, step, jnp.zeros(size))
+    best = jax.lax.stop_gradient(jax.lax.fori_loop(0, NEWTON_STEPS, step, jnp.zeros(size)))
+    # The minimum moves with the data as one more Newton step does, whatever path led to it.
+    return best - _only_slope(newton(best, _only_slope(jax.grad(penalised)(best))))
+
+
+@jax.custom_jvp
+def _only_slope(x: Array) -> Array:
+    """Zero, with the derivative of `x`. The compiler drops `x` unless that is asked for."""
+    return jnp.zeros_like(x)
+
+
+_only_slope.defjvps(lambda change, *_: change)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.ops.ridge import DualRidge, least_noise, matmul
+from jaxrl_transfer.ops.linear_algebra import matmul
+from jaxrl_transfer.ops.ridge import DualRidge, least_noise
 
 
 class Sample(PyTree):
@@ -49,10 +50,10 @@ def evidence_step(
 
     def group(gram: Array, terms: Array, weight: Array, labels: Array) -> tuple[Array, Array]:
         floor = least_noise(len(weight), jnp.diagonal(gram).max() + known_scale)
-        fit = DualRidge.fit(gram, weight, noise, floor)
-        coefficients = fit.solve(labels)
+        fit = DualRidge.fit(gram, weight, noise, floor).inverted()
+        coefficients, root = fit.solve(labels), fit.factor.lower * fit.scale
         outer = matmul(coefficients.T, coefficients) / len(labels)
-        both = jnp.stack([outer, matmul(fit.root.T, fit.root)])
+        both = jnp.stack([outer, matmul(root.T, root)])
         of_terms = matmul(both.reshape(2, -1), terms.reshape(len(terms), -1).T)
         of_noise = (jnp.diagonal(both, 0, 1, 2) / jnp.maximum(weight, 1)).sum(-1, keepdims=True)
         size, directions = jnp.maximum(jnp.concatenate([of_terms, of_noise], 1), 0) * variances

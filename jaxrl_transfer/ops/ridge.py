@@ -4,26 +4,20 @@ Each minimises the sum of `weight * (f(x) - label)^2` plus `ridge * |f|^2`. Weig
 weight n stands for n samples with that mean label. `variance` is the posterior variance of the
 Gaussian process whose noise variance is the ridge; the paper's `width` is the root of it over the
 ridge. `information_gain` is log det(I + K / ridge), and `effective_dimension` is the trace of
-K (K + ridge)^-1.
+K (K + ridge)^-1. `inverted` pays for an inverse once, after which each solve is a product.
 """
 
 import numbers
 from typing import Any, Self
 
 import chex
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.ops.lanes import unbatched_on_cpu
-
-
-def matmul(a: Array, b: Array) -> Array:
-    """`a @ b` in full precision: a GPU's default turns a Gram matrix indefinite."""
-    return jnp.matmul(a, b, precision="highest")
+from jaxrl_transfer.ops.linear_algebra import Cholesky, flat_sqrt, matmul
 
 
 def least_noise(size: ArrayLike, scale: ArrayLike) -> Array:
@@ -35,38 +29,56 @@ def least_noise(size: ArrayLike, scale: ArrayLike) -> Array:
     return 16 * limits.eps * jnp.sqrt(jnp.maximum(size, 1)) * scale + limits.tiny**0.75
 
 
-class DualRidge(PyTree):
+class _Factored(PyTree):
+    factor: Cholesky
+
+    def inverted(self) -> Self:
+        return self.replace(factor=self.factor.inverted())
+
+    @property
+    def information_gain(self) -> Array:
+        return self.factor.log_det
+
+    @property
+    def effective_dimension(self) -> Array:
+        return self.factor.effective_dimension
+
+
+class DualRidge(_Factored):
     """The exact form for N points, at a cost of N^3.
 
     Attributes:
-        root: [N, N] with `root.T @ root` = (K + ridge / weight)^-1, and zeros at padding.
+        scale: [N] the root of each point's weight over the ridge. `factor` is of I + scale K scale.
+        noise: The ridge, or `least_noise` if that is more.
     """
 
-    root: Array
-    ridge: Array
-    floor: Array
-    information_gain: Array
-    effective_dimension: Array
+    scale: Array
+    noise: Array
 
     @classmethod
     def fit(cls, gram: Array, weight: Array, ridge: ArrayLike, floor: Array | None = None) -> Self:
         """From `gram` [N, N] and `weight` [N]. `floor` replaces `least_noise` of this matrix."""
+        chex.assert_rank(weight, 1)
         chex.assert_shape(gram, weight.shape * 2)
         ridge, used = _checked(ridge), weight > 0
         if floor is None:
             floor = least_noise(used.sum(), jnp.where(used, jnp.diagonal(gram), 0).max())
-        scale = jnp.sqrt(_precision(weight, ridge, floor))
-        inverse, log_det = _inverse_root(jnp.where(used[:, None] & used, gram, 0), scale)
-        dimension = jnp.where(used, 1 - (inverse**2).sum(0), 0).sum()
-        return cls(inverse * scale * used[:, None], ridge, floor, log_det, dimension)
+        scale = flat_sqrt(_precision(weight, ridge, floor))
+        scaled = scale[:, None] * jnp.where(used[:, None] & used, gram, 0) * scale
+        return cls(Cholesky.of(scaled), scale, jnp.maximum(ridge, floor))
 
     def solve(self, labels: Array) -> Array:
-        """[..., N] coefficients for `labels` [..., N], which must be finite at padding too."""
-        return matmul(self.whiten(labels), self.root)
+        """[..., N] coefficients for `labels` [..., N]."""
+        return self.colour(self.whiten(labels))
 
     def whiten(self, cross: Array) -> Array:
         """[..., N] vectors whose inner products are the covariance that the data explains."""
-        return matmul(cross, self.root.T)
+        chex.assert_shape(cross, (..., len(self.scale)))
+        return self.factor.whiten(jnp.where(self.scale > 0, cross, 0) * self.scale)
+
+    def colour(self, whitened: Array) -> Array:
+        """The second half of `solve`."""
+        return self.factor.colour(whitened) * self.scale
 
     def predict(self, cross: Array, labels: Array) -> Array:
         """[P] the fit at points whose kernel values with the data are `cross` [P, N]."""
@@ -74,10 +86,11 @@ class DualRidge(PyTree):
 
     def variance(self, cross: Array, diagonal: Array) -> Array:
         """[P], where `diagonal` [P] is each point's kernel value with itself."""
+        chex.assert_shape(diagonal, cross.shape[:-1])
         return jnp.maximum(diagonal - (self.whiten(cross) ** 2).sum(-1), 0)
 
     def width(self, cross: Array, diagonal: Array) -> Array:
-        return jnp.sqrt(self.variance(cross, diagonal) / jnp.maximum(self.ridge, self.floor))
+        return flat_sqrt(self.variance(cross, diagonal) / self.noise)
 
 
 class TableRidge(PyTree):
@@ -100,16 +113,16 @@ class TableRidge(PyTree):
         if floor is None:
             floor = least_noise(len(weight), jnp.diagonal(gram).max())
         dual = DualRidge.fit(gram, weight, ridge, floor)
-        whitened, precision = dual.whiten(gram), _precision(weight, dual.ridge, floor)
+        whitened, precision = dual.whiten(gram), dual.scale**2
         # Subtracting from the prior leaves only rounding in a well-sampled point's row, which
         # `predict` then multiplies by its weight. Such rows have a form that does not subtract.
         known = (precision * jnp.diagonal(gram) > 1)[:, None]
         covariance = jnp.where(
             known,
-            matmul(whitened, dual.root).T / jnp.where(known, precision[:, None], 1),
+            dual.colour(whitened).T / jnp.where(known, precision[:, None], 1),
             gram - matmul(whitened, whitened.T),
         )
-        return cls(covariance, weight, dual.ridge, floor, dual.information_gain)
+        return cls(covariance, weight, _checked(ridge), floor, dual.information_gain)
 
     def update(self, point: Array, weight: ArrayLike = 1, at: tuple[Any, ...] = ()) -> Self:
         """With `weight` more samples at one point. `at` picks one fit from a stack, in place."""
@@ -126,6 +139,7 @@ class TableRidge(PyTree):
 
     def predict(self, label_sums: Array) -> Array:
         """[S] the fit at every point, from the sum of each point's labels."""
+        chex.assert_shape(label_sums, (..., len(self.weight)))
         scaled = label_sums / jnp.maximum(self.ridge, self.floor * self.weight)
         return matmul(scaled, self.covariance)
 
@@ -133,25 +147,27 @@ class TableRidge(PyTree):
         return jnp.maximum(jnp.diagonal(self.covariance), 0)
 
     def width(self) -> Array:
-        return jnp.sqrt(self.variance() / jnp.maximum(self.ridge, self.floor))
+        return flat_sqrt(self.variance() / self.noise)
+
+    @property
+    def noise(self) -> Array:
+        return jnp.maximum(self.ridge, self.floor)
 
     @property
     def effective_dimension(self) -> Array:
         return (_precision(self.weight, self.ridge, self.floor) * self.variance()).sum()
 
 
-class FeatureRidge(PyTree):
+class FeatureRidge(_Factored):
     """The form on F features, whose size does not depend on the data's.
 
     Attributes:
         moment: [F, F] the weighted sum of outer products of features, the paper's Lambda.
-        root: [F, F] with `root.T @ root` = (I + moment / ridge)^-1.
+        noise: The ridge. `factor` is of I + moment / ridge.
     """
 
     moment: Array
-    root: Array
-    ridge: Array
-    information_gain: Array
+    noise: Array
 
     @classmethod
     def fit(cls, features: Array, weight: Array, ridge: ArrayLike) -> Self:
@@ -160,37 +176,42 @@ class FeatureRidge(PyTree):
 
     @classmethod
     def from_moment(cls, moment: Array, ridge: ArrayLike) -> Self:
+        chex.assert_shape(moment, (len(moment),) * 2)
         ridge = jnp.maximum(_checked(ridge), 1e-20 * jnp.diagonal(moment).max())  # or it overflows
         # Relative to each feature's own size, so that badly scaled features lose nothing.
         jitter = jnp.diag(least_noise(len(moment), jnp.diagonal(moment)))
-        root, log_det = _inverse_root(moment + jitter, jnp.full(len(moment), ridge**-0.5))
-        return cls(moment, root, ridge, log_det)
+        return cls(Cholesky.of((moment + jitter) / ridge), moment, ridge)
 
     def update(self, features: Array, weight: Array) -> Self:
         """With further samples."""
-        return self.from_moment(self.moment + second_moment(features, weight), self.ridge)
+        return self.from_moment(self.moment + second_moment(features, weight), self.noise)
 
     def solve(self, label_sums: Array) -> Array:
         """[..., F] coefficients, from sums [..., F] over samples of weight * label * features."""
-        return matmul(matmul(label_sums, self.root.T), self.root) / self.ridge
+        return self.colour(self.whiten(label_sums)) / self.noise
+
+    def whiten(self, features: Array) -> Array:
+        """[..., F] vectors whose inner products are the posterior covariance."""
+        return self.factor.whiten(features)
+
+    def colour(self, draws: Array) -> Array:
+        """[..., F] standard normal draws as those of the coefficients' error."""
+        return self.factor.colour(draws)
 
     def predict(self, features: Array, label_sums: Array) -> Array:
         """[P] the fit at points with `features` [P, F]."""
         return matmul(features, self.solve(label_sums))
 
     def variance(self, features: Array) -> Array:
-        return (matmul(features, self.root.T) ** 2).sum(-1)
+        return (self.whiten(features) ** 2).sum(-1)
 
     def width(self, features: Array) -> Array:
-        return jnp.sqrt(self.variance(features) / self.ridge)
-
-    @property
-    def effective_dimension(self) -> Array:
-        return len(self.root) - (self.root**2).sum()
+        return flat_sqrt(self.variance(features) / self.noise)
 
 
 def second_moment(features: Array, weight: Array) -> Array:
     """[F, F] weighted sum of the outer products of `features` [N, F]."""
+    chex.assert_rank(weight, 1)
     chex.assert_shape(features, (len(weight), None))
     features = jnp.where(weight[:, None] > 0, features, 0)
     return matmul(features.T * weight, features)
@@ -199,7 +220,7 @@ def second_moment(features: Array, weight: Array) -> Array:
 def nystrom_map(gram: Array) -> Array:
     """[L, L] which turns kernel values with L landmarks into features: `cross @ map`."""
     floor = least_noise(len(gram), jnp.diagonal(gram).max())
-    return DualRidge.fit(gram, jnp.ones(len(gram)), floor, floor).root.T
+    return DualRidge.fit(gram, jnp.ones(len(gram)), floor, floor).whiten(jnp.eye(len(gram)))
 
 
 def _checked(ridge: ArrayLike) -> Array:
@@ -210,27 +231,4 @@ def _checked(ridge: ArrayLike) -> Array:
 
 
 def _precision(weight: Array, ridge: Array, floor: Array) -> Array:
-    return jnp.minimum(weight / ridge, 1 / floor)
-
-
-def _inverse_root(matrix: Array, scale: Array) -> tuple[Array, Array]:
-    """The inverse of the Cholesky factor of I + scale * matrix * scale, and that sum's log det."""
-    inverse = _inverse_factor(jnp.eye(len(scale)) + scale[:, None] * matrix * scale)
-    return inverse, -2 * jnp.log(jnp.diagonal(inverse)).sum()
-
-
-@jax.custom_jvp
-def _inverse_factor(matrix: Array) -> Array:
-    def invert(matrix: Array) -> Array:
-        factor, identity = jax.lax.linalg.cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype)
-        return jax.lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
-
-    return unbatched_on_cpu(invert, matrix)
-
-
-@_inverse_factor.defjvp
-def _inverse_factor_change(matrix: tuple[Array], change: tuple[Array]) -> tuple[Array, Array]:
-    """JAX cannot differentiate a custom `vmap` rule in reverse, and this needs only products."""
-    inverse = _inverse_factor(*matrix)
-    whitened = matmul(matmul(inverse, change[0]), inverse.T)
-    return inverse, -matmul(jnp.tril(whitened) - jnp.diag(jnp.diagonal(whitened)) / 2, inverse)
+    return weight / jnp.maximum(ridge, floor * weight)
