@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jaxrl_transfer.envs.tabular import TabularMDP
     from jaxrl_transfer.loop.run import run
     from jaxrl_transfer.sweep.api import run_sweep
+    from jaxrl_transfer.sweep.results import load_results
 
 __all__ = [
     "Agent",
@@ -30,6 +31,7 @@ __all__ = [
     "Task",
     "Transitions",
     "UserError",
+    "load_results",
     "make_learner",
     "make_source",
     "make_task",
@@ -52,6 +54,7 @@ _HOMES = {
     "core.pytree": ["PyTree", "setting"],
     "core.runtime": ["tune_cpu"],
     "sweep.api": ["run_sweep"],
+    "sweep.results": ["load_results"],
 }
 
 

@@ -18,7 +18,7 @@ from jaxrl_transfer.core.data import Transitions, stack
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import FixedTask, Learner, Source, Task
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.loop.rollout import Stream, learner_keys, rollout
+from jaxrl_transfer.loop.rollout import Stream, learner_key, rollout
 from jaxrl_transfer.loop.run import Progress, Run
 from jaxrl_transfer.loop.sources import Uniform
 
@@ -113,11 +113,10 @@ class Trial:
 
         def play(state: Any, number: Array) -> tuple[Array, Transitions]:
             target, _ = run.environments()
-            keys = learner_keys(run.seed, number, target.spec.horizon)
-            return keys[0], rollout(
+            return learner_key(run.seed, number), rollout(
                 run.key(Stream.ENVIRONMENT, number),
                 target,
-                lambda obs, h: run.learner.act(keys[h + 1], state, obs, h),
+                lambda obs, h: run.learner.act(learner_key(run.seed, number, h + 1), state, obs, h),
             )
 
         return jax.jit(play)

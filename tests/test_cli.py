@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -6,13 +7,14 @@ from small_sweep import TEXT
 
 from jaxrl_transfer import cli
 from jaxrl_transfer.core import catalog
-from jaxrl_transfer.sweep import document, program
+from jaxrl_transfer.sweep import document, program, tracing
 
 
 @pytest.fixture(autouse=True)
 def in_a_folder_with_a_sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "small.toml").write_text(TEXT)
+    monkeypatch.setattr(program.Program, "cache", None)  # which the command sets
 
 
 def command(capsys, *arguments):
@@ -67,7 +69,14 @@ def test_a_sweep_and_its_report(capsys, tmp_path):
         ("source={collect='uniform', episodes=-1}", "at least 0"),
         ("cases.a.task.name=chain", "Every case has its own task"),
         ("seeds", "KEY=VALUE"),
-        ("task={name='hard-mdp', states=1000000, actions=500, horizon=10000}", "GB, and the limit"),
+        (
+            "tune={seeds=[2], 'learners.reward-free.delta'=[0.1]}",
+            "overlap the reported seeds, at 2",
+        ),
+        ("tune={seeds=2, 'learners.reward-free.dleta'=[0.1]}", "Did you mean 'delta'"),
+        ("tune={seeds=2, 'task.gap'=[0.1]}", "Unknown key 'task.gap' in [tune]"),
+        ("tune={seeds=2, metric='loss'}", "tune.metric"),
+        ("task={name='hard-mdp', states=1000000, actions=500, horizon=10000}", "The limit is"),
         ("task={name='trap-grid', traps=[[4, 0]]}", "outside a grid of size 4"),
         ("task={name='arrays', target='none.npz', horizon=2}", "none.npz"),
     ],
@@ -77,6 +86,36 @@ def test_mistakes_are_named_before_any_compile(capsys, monkeypatch, tmp_path, as
     status, output = command(capsys, "sweep", "small.toml", "--set", assignment)
     assert status == 2 and message in output
     assert not (tmp_path / "results").exists()
+
+
+def test_a_plugin_brings_its_learners_and_sources(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "my_method.py").write_text("""
+import jaxrl_transfer as jt
+from jaxrl_transfer.learners.reward_free import RewardFree
+
+class MyRLExplorer(RewardFree): ...
+
+class NoRows(jt.Source):
+    def collect(self, key, sources):
+        return jt.Transitions.empty(sources.spec, (1, 1))
+""")
+    arguments = ["sweep", "small.toml", "--dry-run", "--set=source.collect=no-rows"]
+    arguments.append("--set=learners.my-rl-explorer={}")
+    assert command(capsys, *arguments)[0] == 2
+    status, output = command(capsys, *arguments, "--plugin", "my_method")
+    assert status == 0 and "cells 2" in output
+    assert "no such module" in command(capsys, *arguments, "--plugin", "other.py")[1]
+
+
+def test_a_second_process_need_not_trace(capsys, monkeypatch):
+    monkeypatch.setattr("jaxrl_transfer.report.page.write_report", lambda *arguments: None)
+    first = command(capsys, "sweep", "small.toml", "--out", "out")
+    shutil.rmtree("out")
+    program.forget_programs()
+    monkeypatch.delattr(tracing.Tracer, "trace")
+    second = command(capsys, "sweep", "small.toml", "--out", "out")
+    assert second[0] == 0 and second[1].splitlines()[:3] == first[1].splitlines()[:3]
 
 
 def test_a_huge_grid_is_refused_with_its_size(capsys):

@@ -82,4 +82,4 @@ def test_gradients_of_the_bounds_match_finite_differences_where_moves_are_certai
         by_reward, by_scale = jax.grad(bounds, (0, 1))(rewards, 0.5)
         step = 1e-6 * jnp.array([[1.0, -2.0], [0.5, 3.0]])
         change = bounds(rewards + step, 0.5 + 1e-6) - bounds(rewards - step, 0.5 - 1e-6)
-        assert (by_reward * step).sum() + by_scale * 1e-6 == pytest.approx(change / 2, rel=1e-4)
+        np.testing.assert_allclose((by_reward * step).sum() + by_scale * 1e-6, change / 2, 1e-4)

@@ -22,7 +22,7 @@ def blocks(page, language):
 
 def cells(table):
     config = settings.build(Config, document.apply_overrides(table, {}), "")
-    return Expansion(config, Path(), {}, {}).cells()
+    return Expansion().cells(config)
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)

@@ -4,13 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from small_sweep import CONFIG
 
 import jaxrl_transfer as jt
 from jaxrl_transfer.report.page import write_report
-from jaxrl_transfer.report.results import Results
 
 STORED = Path(__file__).parent / "stored/format-1"
 AGENTS = json.loads((STORED / "agents.json").read_text())
@@ -36,9 +37,31 @@ def test_a_saved_agent_recommends_as_it_did_and_goes_on(name, tmp_path):
 
 def test_a_results_folder_opens_whole(tmp_path):
     folder = shutil.copytree(STORED / "sweep", tmp_path / "sweep")
-    before, results = contents(folder), Results.read(folder)
+    before, results = contents(folder), jt.load_results(folder)
     stored = pd.read_csv(folder / "summary.csv")
     assert len(results.curves) == 10 * 2 * 3 and len(results.pairs) == 2 * 6
     pd.testing.assert_frame_equal(results.summary[stored.columns[:4]], stored[stored.columns[:4]])
     assert "rwt-kernel" in write_report(results, folder).read_text()
     assert before.items() <= contents(folder).items()
+
+
+@pytest.mark.parametrize("label", ["adaptive", "hysrl", "rwt-tabular"])
+def test_a_stored_run_becomes_an_agent_of_the_value_recorded(label):
+    results = jt.load_results(STORED / "sweep")
+    agent = results.agent(label, 1)
+    target, _ = jt.make_task("chain", states=3, horizon=5).build(None)
+    policy = np.array([[agent.recommend(state, step) for state in range(3)] for step in range(5)])
+    recorded = results.curves.query("learner == @label")["value"].iloc[-1]
+    assert target.value(jnp.array(policy)) == pytest.approx(recorded, abs=0.02)
+
+
+def test_a_new_sweep_keeps_all_that_the_folder_held(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxrl_transfer.report.page.write_report", lambda *arguments: None)
+    folder = shutil.copytree(STORED / "sweep", tmp_path / "sweep")
+    before = contents(folder)
+    jt.run_sweep(CONFIG, folder)
+    for path, content in before.items():
+        kept = folder / "format-1" / path.name if path.parent == folder else path
+        assert kept.read_bytes() == content
+    assert jt.load_results(folder / "format-1").agent("ucbvi", 0).episodes == 12
+    assert jt.load_results(folder).summary["learner"].tolist() == ["reward-free"]

@@ -1,5 +1,6 @@
 """Sweeps in real processes that are killed, interrupted, doubled, or spread over a cluster."""
 
+import itertools
 import os
 import random
 import signal
@@ -102,15 +103,14 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_table(expected, monkeypatc
         dashboard_address=None,
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
     ) as cluster:
-        victim, submit, jobs = cluster.workers[0].pid, workers.DaskWorkers.submit, []
+        victim, run, jobs = cluster.workers[0].pid, workers.DaskWorkers.run, itertools.count()
 
-        def submit_then_kill(self, job):
-            jobs.append(job.episode)
-            if len(jobs) == 10:
+        def run_then_kill(self, *job):
+            if next(jobs) == 10:
                 threading.Timer(0.05, os.kill, (victim, signal.SIGKILL)).start()
-            return submit(self, job)
+            return run(self, *job)
 
-        monkeypatch.setattr(workers.DaskWorkers, "submit", submit_then_kill)
+        monkeypatch.setattr(workers.DaskWorkers, "run", run_then_kill)
         results = run_sweep(CONFIG | {"episodes": EPISODES}, scheduler=cluster.scheduler_address)
         assert cluster.workers[0].pid != victim
     pd.testing.assert_frame_equal(results.curves, expected, check_exact=True)

@@ -11,10 +11,13 @@ from small_sweep import CONFIG
 import jaxrl_transfer as jt
 from jaxrl_transfer import UserError, run_sweep
 from jaxrl_transfer.core import storage
+from jaxrl_transfer.learners.reward_free import RewardFree
+from jaxrl_transfer.loop.rollout import Stream, stream_key
 from jaxrl_transfer.report import page
 from jaxrl_transfer.report.folder import STORE
 from jaxrl_transfer.report.results import Results
-from jaxrl_transfer.sweep import api, plan, program, workers
+from jaxrl_transfer.sweep import api, jobs, plan, program, workers
+from jaxrl_transfer.sweep.plugins import Classes
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +29,10 @@ def sweep(out=None, config=CONFIG, **overrides):
     """The curves, and how many episodes were computed and not found in the store."""
     with api.prepared(config, out, overrides) as planned:
         return planned.run().curves, planned.computed_episodes
+
+
+def run_files(folder):
+    return sorted((folder / STORE).glob("runs/*.safetensors"))
 
 
 def test_a_lane_is_the_traceable_run():
@@ -105,24 +112,6 @@ def test_any_rise_in_episodes_continues_the_run(tmp_path):
     assert wider["episode"].nunique() == 4
 
 
-def test_a_worker_with_other_code_is_refused():
-    with api.prepared(CONFIG) as planned:
-        [cell] = planned.plan.cells
-    with pytest.raises(UserError, match="another version"):
-        program.work(program.Job([cell.run], None, 1024, 0, 1, [1], code_digest="other"))
-
-
-def test_an_accelerators_batch_fits_storage_at_its_largest(monkeypatch):
-    card = workers.Machine("gpu", ["card"], 1, 2**32, {})
-    monkeypatch.setattr(workers.Machine, "here", lambda: card)
-    config = CONFIG | {"seeds": 10_000, "task": {"name": "hard-mdp", "states": 400}}
-    widths = []
-    for episodes in (10, 10_000):
-        with api.prepared(config | {"episodes": episodes}) as planned:
-            widths.append(planned.plan.cells[0].width)
-    assert widths[0] > 4 * widths[1]
-
-
 def test_more_checkpoints_than_one_call_holds():
     dense, sparse = (sweep(episodes=200, checkpoints=count)[0] for count in (200, 2))
     assert dense["episode"].tolist() == list(range(1, 201)) * 3
@@ -145,19 +134,33 @@ def test_an_input_file_is_known_by_its_content(tmp_path):
 
 
 def test_damaged_files_are_recomputed(tmp_path):
-    first, _ = sweep(tmp_path)
-    cut, flipped, _ = sorted((tmp_path / STORE).glob("*/*.safetensors"))
+    for seeds in (1, 2, 3):
+        first, _ = sweep(tmp_path, seeds=seeds)
+    cut, flipped, _ = run_files(tmp_path)
     cut.write_bytes(cut.read_bytes()[:200])
     content = bytearray(flipped.read_bytes())
     content[-40] ^= 1
     flipped.write_bytes(content)
-    (cut.parent / "cell.json").write_text("{")
     again, computed = sweep(tmp_path)
     assert computed == 80
     pd.testing.assert_frame_equal(again, first)
     (tmp_path / "curves.parquet").write_bytes(b"PAR1")
     with pytest.raises(UserError, match="Run its sweep again"):
         Results.read(tmp_path)
+
+
+@pytest.mark.parametrize("newer", ["run", "tables"])
+def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path, monkeypatch, newer):
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "FORMAT_VERSION", 9)
+        sweep(tmp_path)
+    [path] = run_files(tmp_path)
+    (tmp_path / "run.json" if newer == "run" else path).unlink()
+    path = path if newer == "run" else tmp_path / "run.json"
+    before = path.read_bytes()
+    with pytest.raises(UserError, match=f"{path.name} has format 9"):
+        sweep(tmp_path)
+    assert path.read_bytes() == before
 
 
 def test_a_full_disk_is_a_clear_error_that_spoils_nothing(tmp_path, monkeypatch):
@@ -175,31 +178,149 @@ def test_a_full_disk_is_a_clear_error_that_spoils_nothing(tmp_path, monkeypatch)
     pd.testing.assert_frame_equal(Results.read(tmp_path).curves, first)
 
 
-def test_batches_are_padded_and_keep_their_width(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "automatic_width", lambda *arguments: 2)
-    first, _ = sweep(tmp_path, grid={"task.gap": [0.1, 0.3]})
-    monkeypatch.setattr(plan, "automatic_width", lambda *arguments: 7)
-    more, computed = sweep(tmp_path, seeds=4, grid={"task.gap": [0.1, 0.3]})
-    assert computed == 80 and json.loads((tmp_path / "run.json").read_text())["batch_width"] == 2
-    pd.testing.assert_frame_equal(more.query("seed < 3").reset_index(drop=True), first)
-    lone, _ = sweep(batch_width=1, grid={"task.gap": [0.1, 0.3]})
-    np.testing.assert_allclose(first["regret"], lone["regret"], rtol=1e-5)
+def test_width_follows_the_work_and_stored_lanes_keep_theirs(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "place_lanes", lambda lanes, size, pools: (pools[0], lanes))
+    first, _ = sweep(tmp_path, seeds=2)
+    with api.prepared(CONFIG, tmp_path, {"seeds": 7, "episodes": 80}) as planned:
+        assert [(x.width, x.first_episode) for x in planned.plan.batches] == [(2, 40), (5, 0)]
+        more = planned.run().curves
+    assert len(run_files(tmp_path)) == 3
+    np.testing.assert_allclose(
+        more["regret"], sweep(seeds=7, episodes=80, batch_width=1)[0]["regret"], 1e-5
+    )
+    assert (
+        more.query("seed < 2 and episode == 40")["regret"].tolist()
+        == first["regret"][3::4].tolist()
+    )
 
 
-def test_an_accelerator_gets_equal_batches_that_fit():
-    machine = workers.Machine("gpu", ["card"], 4, 1000, {})
-    assert [plan.automatic_width(machine, lanes, 10) for lanes in (7, 50, 51, 10**4)] == [
-        7,
-        50,
-        26,
-        50,
-    ]
+def test_only_a_batch_that_pays_goes_to_an_accelerator_and_it_fits():
+    card, cpu = workers.Pool("cuda", ["card"], 1, 10**9), workers.Pool("cpu", ["cpu"], 2, 10**9)
+    found = [plan.place_lanes(lanes, 50_000, [card, cpu]) for lanes in (64, 4096, 10_001)]
+    assert found == [(cpu, 1), (card, 4096), (card, 5001)]
+    assert plan.place_lanes(5, 50_000, [card]) == (card, 5)
+
+
+def test_an_accelerators_batch_fits_storage_at_its_largest(monkeypatch):
+    pools = [workers.Pool("cuda", ["card"], 1, 2**30)]
+    monkeypatch.setattr(workers, "local_pools", lambda: pools)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [])
+    config = CONFIG | {"seeds": 10_000, "task": {"name": "hard-mdp", "states": 2000}}
+    widths = []
+    for episodes in (10, 10_000):
+        with api.prepared(config | {"episodes": episodes}) as planned:
+            widths.append(planned.plan.batches[0].width)
+    assert widths[0] > 1.5 * widths[1]
+
+
+def test_tasks_of_one_shape_share_a_batch_and_learners_share_source_data(tmp_path, monkeypatch):
+    def case(reward):
+        path = tmp_path / f"{reward}.npz"
+        np.savez(path, transitions=np.ones((1, 2, 1)), rewards=[[0, reward]], start=[1])
+        return {"task": {"name": "arrays", "target": path, "sources": [path], "horizon": 2}}
+
+    config = {
+        "seeds": 2,
+        "episodes": 2,
+        "batch_width": 5,
+        "cases": {"low": case(1), "high": case(3)},
+        "source": {"collect": "uniform", "episodes": 9},
+        "learners": {"source-policy": {}, "longer": {"name": "source-policy", "episodes": 3}},
+    }
+    collected, collect = [], jobs.collect
+    monkeypatch.setattr(jobs, "collect", lambda *job: collected.append(1) or collect(*job))
+    with api.prepared(config, tmp_path / "out") as planned:
+        assert len(planned.plan.batches) == 2 and plan.count_compiles(planned.plan.batches) == (
+            1,
+            1,
+        )
+        assert planned.run().summary["value"].tolist() == [2, 2, 6, 6]
+    assert sweep(tmp_path / "out", config, checkpoints=[1])[1] == 0
+    assert sweep(tmp_path / "out", config, episodes=1)[1] == 4
+    assert len(collected) == 1
+
+
+def test_logs_that_print_alike_are_not_one_source():
+    def log(better):
+        rows = pd.DataFrame({"state": 0, "action": [0, 1] * 100, "reward": 0, "next_state": 0})
+        rows.loc[20:180, "reward"] = (rows["action"] == better).astype(int)
+        return rows
+
+    assert repr(log(0)) == repr(log(1))
+    config = {
+        "seeds": 1,
+        "episodes": 1,
+        "task": {"name": "chain", "states": 2, "horizon": 1},
+        "cases": {f"better-{x}": {"source": {"logs": [log(x)]}} for x in (0, 1)},
+        "learners": {"source-policy": {}},
+    }
+    assert run_sweep(config).summary["value"].tolist() == pytest.approx([0.05, 0])
+
+
+def test_edited_built_in_code_is_not_served_old_results(tmp_path, monkeypatch):
+    first, _ = sweep(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(RewardFree, "act", lambda self, key, state, obs, h: 0 * obs)
+        edited, computed = sweep(tmp_path)
+    assert computed == 120 and not edited["regret"].equals(first["regret"])
+    assert sweep(tmp_path)[1] == 0
+
+
+def test_a_new_setting_at_its_default_orphans_nothing(tmp_path):
+    class Later(RewardFree):
+        mode: str = jt.setting("plain", doc="Chooses a code path.", static=True)
+        extra: float = jt.setting(0.5, doc="Read on the other path only.")
+
+    sweep(tmp_path)
+    with api.prepared(CONFIG, tmp_path, classes=Classes({"reward-free": Later})) as planned:
+        assert not planned.plan.batches
+
+
+def test_every_version_behind_a_table_is_named(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(workers, "local_versions", lambda: {"jax": "0.0.1"})
+        sweep(tmp_path, seeds=1)
+    sweep(tmp_path)
+    versions = json.loads((tmp_path / "run.json").read_text())["versions"]
+    assert versions["jax"] == f"0.0.1, {jax.__version__}"
+
+
+def test_a_worker_with_other_code_or_another_jax_is_refused():
+    with api.prepared(CONFIG) as planned:
+        variant, versions = planned.plan.batches[0].variant, planned.workers.versions
+    for theirs, message in (
+        (versions, "version of the code"),
+        (versions | {"jax": "1"}, "has jax"),
+    ):
+        with pytest.raises(UserError, match=message):
+            workers._run_remotely(workers._Job(jobs.start, theirs, "other", variant, ()), [])
+
+
+def test_a_callback_gets_every_row_once():
+    parts = []
+    curves = run_sweep(CONFIG | {"episodes": 200, "checkpoints": 100}, callback=parts.append).curves
+    arrived = pd.concat(parts).sort_values(["seed", "episode"], ignore_index=True)
+    assert len(parts) > 3
+    pd.testing.assert_frame_equal(arrived, curves)
+
+
+def test_a_stored_run_becomes_an_agent(tmp_path):
+    sweep(tmp_path, grid={"task.gap": [0.1, 0.3]})
+    results = jt.load_results(tmp_path)
+    agent = results.agent("reward-free", 2, {"task.gap": 0.3})
+    target, _ = jt.make_task("hard-mdp", horizon=4, gap=0.3).build(stream_key(2, Stream.TASK))
+    policy = jnp.array([[agent.recommend(state, h) for state in range(6)] for h in range(4)])
+    assert target.value(policy) == pytest.approx(results.curves["value"].iloc[-1])
+    assert (agent.seed, agent.episodes, agent.state.model.visits.sum()) == (2, 40, 160)
+    for arguments, message in (((2,), "has 2 cells"), ((3, {"task.gap": 0.3}), "seed 3")):
+        with pytest.raises(UserError, match=message):
+            results.agent("reward-free", *arguments)
 
 
 def test_storage_that_grows_drops_no_sample(tmp_path):
     task = {"name": "hard-mdp", "states": 400, "horizon": 4}
     curves, _ = sweep(tmp_path, task=task, seeds=1, episodes=1200)
-    [path] = (tmp_path / STORE).glob("*/*.safetensors")
+    [path] = run_files(tmp_path)
     arrays, header = storage.load(path)
     assert header["capacity"] > jt.Spec(1, 1).capacity
     assert arrays["state.state.model.moves"].sum() == 4800
@@ -258,7 +379,21 @@ def test_a_change_in_a_users_code_is_not_served_old_results(tmp_path):
         run_sweep(config, tmp_path, learners=constant_learner(a)) for a in (0, 1, 0)
     )
     assert not first.curves["value"].equals(second.curves["value"])
-    assert len(list((tmp_path / STORE).iterdir())) == 2
+    assert len(run_files(tmp_path)) == 2
+
+
+def test_an_edited_host_callback_is_not_served_old_results(tmp_path):
+    chosen = [0]
+
+    class Asking(constant_learner(0)["mine"]):
+        def act(self, key, state, obs, h):
+            return jax.pure_callback(lambda obs: np.int32(chosen[0]), obs, obs)
+
+    regrets = []
+    for chosen[0] in (0, 1):
+        config = CONFIG | {"seeds": 1, "learners": {"mine": {}}}
+        regrets.append(run_sweep(config, tmp_path, learners={"mine": Asking}).summary["regret"][0])
+    assert regrets[0] != regrets[1]
 
 
 def test_library_calls_write_nothing(tmp_path, monkeypatch):

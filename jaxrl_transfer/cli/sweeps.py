@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from jaxrl_transfer.sweep.api import Sweep
 
 MOST_PRINTED_CELLS = 150
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", metavar="MODULE", help="Import your own learners, tasks and sources."),
+]
 
 
 def sweep(
@@ -29,17 +33,24 @@ def sweep(
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
     ] = None,
+    plugins: Plugins = None,
 ) -> None:
     """Run learners over seeds and a grid. Run it again to resume."""
+    # JAX 0.10 logs a harmless error about the CPU's features whenever it reuses a program.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     out = out or Path("results") / Path(config).stem
     try:
         from jaxrl_transfer.core.runtime import cache_compiled_programs
         from jaxrl_transfer.sweep.api import prepared
         from jaxrl_transfer.sweep.document import parse_assignment
+        from jaxrl_transfer.sweep.plugins import Classes
+        from jaxrl_transfer.sweep.program import Program
 
         overrides = dict(map(parse_assignment, assignments or []))
-        cache_compiled_programs()
-        with prepared(config, out, overrides, scheduler=scheduler) as planned:
+        cache = cache_compiled_programs()
+        Program.cache = None if plugins else cache / "traced"  # a plugin may patch the package
+        classes = Classes.from_modules(plugins or [])
+        with prepared(config, out, overrides, classes, scheduler) as planned:
             _print_plan(planned)
             if dry_run:
                 return
@@ -50,7 +61,7 @@ def sweep(
         sys.stderr.flush()
         os._exit(130)  # a normal exit would wait for any compile or job that is under way
     _print_summary(results)
-    total = planned.plan.episodes
+    total = sum(plan.episodes for plan in planned.plans)
     print(f"Computed {planned.computed_episodes:,} of {total:,} episodes", end="")
     print("." if planned.computed_episodes == total else "; the rest were stored.")
     print(f"Report: {out / 'report.html'}")
@@ -72,14 +83,25 @@ def report(
 
 
 def _print_plan(planned: "Sweep") -> None:
-    plan, workers = planned.plan, planned.workers.count()
+    from jaxrl_transfer.sweep.plan import count_compiles
+
+    batches = [batch for plan in planned.plans for batch in plan.batches]
+    pools = list({batch.pool.platform: batch.pool for batch in batches}.values())
+    place = " and ".join(pool.name for pool in pools) or "nothing, as every run is stored"
+    if (first := planned.workers.pools[0]) not in pools and pools:
+        place += f", as its batches are too narrow to pay on the {first.devices[0]}"
+    least, most = count_compiles(batches)
+    cells = sum(len(plan.cells) for plan in planned.plans)
+    lanes = sum(plan.lanes for plan in planned.plans)
     print(
-        f"{planned.name}: cells {len(plan.cells):,}, lanes {plan.lanes:,}, "
-        f"compiles {plan.compiles:,}, workers {workers} ({plan.machine.devices[0]}), "
-        f"batch width {max(cell.width for cell in plan.cells):,}, "
-        f"estimated memory {plan.batch_bytes / 2**20:,.1f} MB a worker",
+        f"{planned.name}: on {place}; cells {cells:,}, lanes {lanes:,}, "
+        f"compiles {least:,}{f' to {most:,} as storage grows' * (most > least)}, "
+        f"batch width {max((batch.width for batch in batches), default=0):,}, estimated memory "
+        f"{max((batch.bytes for batch in batches), default=0) / 2**20:,.1f} MB a batch",
         flush=True,
     )
+    if any(cell.facts.code is None for cell in planned.plan.cells):
+        print("Runs that call back into Python are never reused, since that code may have changed.")
 
 
 def _run_with_progress(planned: "Sweep") -> "Results":
@@ -96,7 +118,7 @@ def _run_with_progress(planned: "Sweep") -> "Results":
     with progress.Progress(
         *columns, console=console.Console(stderr=True), refresh_per_second=2
     ) as bar:
-        task = bar.add_task("", total=planned.plan.episodes)
+        task = bar.add_task("", total=sum(plan.episodes for plan in planned.plans))
         return planned.run(lambda episodes: bar.advance(task, episodes))
 
 
@@ -106,5 +128,9 @@ def _print_summary(results: "Results") -> None:
     summary, failed = results.summary, results.summary["failed"].sum()
     table = readable(summary if failed else summary.drop(columns="failed"), results.cell_keys)
     print(table.to_string(index=False, max_rows=MOST_PRINTED_CELLS))
+    for label, found in results.description.get("tuning", {}).get("learners", {}).items():
+        chosen = ", ".join(f"{key} = {value}" for key, value in found["winner"].items())
+        edge = " (at the edge of its range)" * bool(found["at_edge"])
+        print(f"Tuned {label} over {found['trials']} candidates: {chosen}{edge}.")
     if failed:
         print(f"{failed} runs failed by turning non-finite. They are left out of every mean.")

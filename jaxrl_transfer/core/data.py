@@ -38,6 +38,12 @@ class Spec(PyTree):
     allowed: Array | None = None
 
     @property
+    def sizes(self) -> dict[str, Any]:
+        """The fields that describe a task and are not arrays."""
+        names = "horizon", "num_actions", "num_states", "obs_shape", "by_stage"
+        return {name: getattr(self, name) for name in names}
+
+    @property
     def table_shape(self) -> tuple[int, int, int]:
         """(T, S, A) of a table over pairs, where T is the horizon if by stage, else 1."""
         if self.num_states is None:

@@ -64,9 +64,15 @@ class FixedTask(Task):
 class Source(PyTree):
     """Settings that say where source data comes from."""
 
+    varies_by_seed: ClassVar[bool] = True
+    """False for rows that are already in hand, which a sweep need not collect and store."""
+
     def load(self, task: Task) -> "Source":
         """Read any files for this loaded task, giving a source that can be traced."""
         return self
+
+    def check(self, learner: "Learner", task: Task) -> None:
+        """Raise `UserError` if the learner cannot take this loaded source's data. Never traced."""
 
     def collect(self, key: Array, sources: Env | None) -> Transitions:
         """The data [M, N] that a learner starts with."""
@@ -120,6 +126,9 @@ class Learner(PyTree):
         actions that are left is as likely as another.
         """
         return None
+
+    def check_rewards(self, spec: Spec, rewards: Any, where: str) -> None:
+        """Raise `UserError` if it cannot take these rewards from `where`. Never traced."""
 
     def add_sources(self, state: Any, sources: Transitions) -> Any:
         """Take in further source rows [M, n], in time for the next update.

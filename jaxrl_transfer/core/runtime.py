@@ -24,8 +24,12 @@ def tune_cpu() -> None:
 
 
 @functools.cache
-def compiler_options() -> dict[str, str | bool]:
-    """Leave only matrix products to YNNPACK, whose sums over short axes are many times slower."""
+def compiler_options(platform: str = "cpu") -> dict[str, str | bool]:
+    """What the package's own programs are compiled with."""
+    if platform != "cpu":
+        # Every sum in a fixed order, and no kernel chosen by timing it, so that runs repeat.
+        return {"xla_gpu_deterministic_ops": True}
+    # Leave only matrix products to YNNPACK, whose sums over short axes are many times slower.
     options: dict[str, str | bool] = {
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     }
@@ -36,9 +40,10 @@ def compiler_options() -> dict[str, str | bool]:
     return options
 
 
-def cache_compiled_programs() -> None:
+def cache_compiled_programs() -> Path:
     """Keep compiled programs between invocations, in the user's cache unless JAX has a place."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl-transfer"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return Path(jax.config.jax_compilation_cache_dir)  # type: ignore[attr-defined]

@@ -1,9 +1,10 @@
 """Arrays on disk: safetensors with a format version and a checksum, written atomically."""
 
+import contextlib
 import hashlib
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,17 +60,29 @@ def save(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]
 
 def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays and the header that `save` wrote, to which it adds the file's "format"."""
+    with _opened(path) as (file, metadata):
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if metadata.get("sha256") != _checksum(arrays, metadata.get("header", "")):
+        raise DamagedFileError(f"{path} is damaged, or was not written by jaxrl-transfer.")
+    return arrays, json.loads(metadata["header"]) | {"format": int(metadata["format"])}
+
+
+def load_header(path: Path) -> dict[str, Any]:
+    """The header alone, which is not checked against the arrays."""
+    with _opened(path) as (_, metadata):
+        return json.loads(metadata.get("header", "{}"))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if "header" in metadata:  # first, since a later format may be checked in another way
                 check_format(path, metadata.get("format"))
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, safetensors.SafetensorError) as error:
+            yield file, metadata
+    except (OSError, safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise DamagedFileError(f"Cannot read {path}: {error}.") from None
-    if metadata.get("sha256") != _checksum(arrays, metadata.get("header", "")):
-        raise DamagedFileError(f"{path} is damaged, or was not written by jaxrl-transfer.")
-    return arrays, json.loads(metadata["header"]) | {"format": int(metadata["format"])}
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
@@ -105,5 +118,5 @@ def _checksum(arrays: Mapping[str, np.ndarray], header: str) -> str:
     digest = hashlib.sha256(header.encode())
     for name, array in sorted(arrays.items()):
         digest.update(repr((name, array.dtype.str, array.shape)).encode())
-        digest.update(array.tobytes())
+        digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_transfer.core import sizes
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.protocols import Task
 from jaxrl_transfer.core.pytree import setting
@@ -20,6 +21,9 @@ class HardMDP(Task):
     states: int = setting(4, doc="Bandit states, S.", static=True, least=1, most=1_000_000)
     actions: int = setting(2, doc="Actions.", static=True, least=2, most=10_000)
     horizon: int = setting(10, doc="Steps in an episode.", static=True, least=3, most=10_000)
+
+    def validate(self) -> None:
+        sizes.check_product(sizes.MOST_PAIRS, states=self.states, actions=self.actions)
 
     def build(self, key: Array) -> tuple[TabularMDP, TabularMDP]:
         best = jax.random.randint(key, (self.states + 2,), 0, self.actions)

@@ -20,15 +20,16 @@ def slots_needed(learner: Learner, state: Any, margin: int) -> Array:
     return jnp.int32(0) if used is None else used + margin
 
 
-def grown_capacity(capacity: int, needed: int) -> int:
-    """The slots to have when `needed` are wanted. Each size compiles, and empty slots cost time,
-    so it doubles while small and then grows by about a quarter."""
+def grown_capacity(capacity: int, needed: int, likely: int = 0) -> int:
+    """The slots to have when `needed` are wanted, and no more than `likely` are expected to be.
+
+    Each size compiles, and empty slots cost time, so it grows fourfold while small, then twofold.
+    """
     if needed <= capacity:
         return capacity
-    if needed <= 2**14:
-        return 1 << (needed - 1).bit_length()
-    step = 1 << needed.bit_length() - 3
-    return (needed * 9 // 8 // step + 1) * step
+    step = 1 << max(needed.bit_length() - 3, 0)
+    enough = max((needed * 9 // 8 // step + 1) * step, capacity * (4 if capacity < 2**16 else 2))
+    return min(enough, likely) if needed <= likely else enough
 
 
 def start_with_room(start: Callable[[int], tuple[T, Any]], capacity: int) -> tuple[T, int]:

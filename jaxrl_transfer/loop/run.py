@@ -13,6 +13,7 @@ from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Learner, Source, Stretch, Task
 from jaxrl_transfer.core.pytree import PyTree
+from jaxrl_transfer.core.sizes import check_product, check_spec
 from jaxrl_transfer.envs.tabular import TabularMDP
 from jaxrl_transfer.loop.rollout import Stream, learner_key, policy_value, rollout, stream_key
 from jaxrl_transfer.ops.lanes import any_lane, by_device, when
@@ -70,18 +71,25 @@ class Run(PyTree):
     def environments(self) -> tuple[Env, Env | None]:
         return jax.tree.map(jnp.asarray, self.task.build(self.key(Stream.TASK)))
 
-    def source_data(self, episode: Array | None = None) -> Transitions | None:
-        """The source rows that the run starts with, or those that arrive with `episode`."""
+    def collected(self) -> Transitions:
+        """The source rows that the run starts with, which are the same for every learner."""
         target, sources = self.environments()
         if self.source is None:
-            return Transitions.empty(target.spec, (0, 0)) if episode is None else None
+            return Transitions.empty(target.spec, (0, 0))
+        return self.source.collect(self.key(Stream.SOURCE), sources)
+
+    def source_data(self, episode: Array | None = None) -> Transitions | None:
+        """The learner's first source rows, or those that arrive with `episode`."""
         if episode is None:
-            rows: Transitions | None = self.source.collect(self.key(Stream.SOURCE), sources)
-        else:
-            rows = self.source.collect_more(self.key(Stream.SOURCE, episode), sources, episode)
-        if rows is None or not self.learner.uses_known_ratio:
+            return self._for_learner(self.collected())
+        key, sources = self.key(Stream.SOURCE, episode), self.environments()[1]
+        rows = self.source.collect_more(key, sources, episode) if self.source else None
+        return self._for_learner(rows) if rows else None
+
+    def _for_learner(self, rows: Transitions) -> Transitions:
+        if self.source is None or not self.learner.uses_known_ratio:
             return rows
-        return rows.replace(ratio=_known_ratio(target, sources, rows))
+        return rows.replace(ratio=_known_ratio(*self.environments(), rows))
 
     def slots_an_episode(self) -> int:
         """The most storage that one episode can take, with the source rows that come with it."""
@@ -96,14 +104,14 @@ class Run(PyTree):
             jax.eval_shape(Run.source_data, self).weight.size + episodes * self.slots_an_episode()
         )
 
-    def start(self, capacity: int) -> Progress:
+    def start(self, capacity: int, collected: Transitions | None = None) -> Progress:
         """The run before its first episode, with this many slots of growing storage."""
         spec = self.environments()[0].spec.replace(capacity=capacity)
         if not spec.num_states and not spec.obs_shape:
             raise UserError("The task's Spec must give num_states, or obs_shape for vectors.")
+        check_spec(spec)
         check_mask_is_heeded(self.learner, spec)
-        sources = self.source_data()
-        assert sources is not None
+        sources = self._for_learner(collected or self.collected())
         state = self.learner.init(self.key(Stream.LEARNER), spec, sources)
         zero = Total(jnp.zeros(()), jnp.zeros(()))
         return Progress(state, jnp.int32(0), jnp.int32(0), zero, zero)
@@ -243,6 +251,9 @@ class Run(PyTree):
             "optimal_value": optimal,
             "failed": ~all_finite((progress, value)),
         }
+        if (bounds := target.spec.reward_bounds) is not None:  # an episode may end at any step
+            scores["least_value"] = jnp.minimum(bounds[0], target.spec.horizon * bounds[0])
+            scores["greatest_value"] = jnp.maximum(bounds[1], target.spec.horizon * bounds[1])
         diagnostics = self.learner.diagnostics(diagnostics_key, progress.state)
         if taken := sorted(diagnostics.keys() & {*scores, "return", "seed", "learner"}):
             raise UserError(f"A diagnostic cannot be named {taken[0]!r}: a score has that name.")
@@ -298,12 +309,15 @@ def run(
     """
     if isinstance(seed, int) and not 0 <= seed < 2**31:
         raise UserError(f"A seed must be from 0 to {2**31 - 1}, not {seed}.")
+    check_product(2**31 - 1, episodes=episodes)
     if episodes < 1 or np.min(checkpoints, initial=1) < 1:
         raise UserError("episodes and checkpoints must be at least 1.")
     task = task.load()
     lane = Run(learner, task, source and source.load(task), seed)
+    if lane.source:
+        lane.source.check(learner, task)
     stops = jnp.asarray(spaced_checkpoints(checkpoints, episodes), jnp.int32)
-    return _run(lane, stops, lane.most_slots(episodes))
+    return _run(lane, stops, min(lane.most_slots(episodes), 2**31 - 1))
 
 
 @jax.jit(static_argnames="capacity")

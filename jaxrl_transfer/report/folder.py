@@ -2,9 +2,12 @@
 
 import contextlib
 import fcntl
+import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxrl_transfer.core import storage
 from jaxrl_transfer.core.errors import UserError
 
 STORE = "jaxrl-transfer-store"
@@ -22,7 +25,34 @@ def store_in(folder: Path) -> Path:
         raise UserError(
             f"{folder} holds other files, such as {others[0]}. Choose a new or empty folder."
         )
+    _format_of(folder)
     return folder / STORE
+
+
+def keep_earlier_format(folder: Path) -> None:
+    """Copy an earlier release's tables and report into a subfolder, before they are replaced."""
+    version = _format_of(folder)
+    kept = folder / f"format-{version}"
+    if version in (None, storage.FORMAT_VERSION) or (kept / "run.json").exists():
+        return
+    try:
+        if (folder / "figures").is_dir():
+            shutil.copytree(folder / "figures", kept / "figures", dirs_exist_ok=True)
+        storage.make_folder(kept)
+        for name in ("curves.parquet", "pairs.parquet", "summary.csv", "report.html", "run.json"):
+            if (folder / name).exists():
+                storage.write_atomically(kept / name, (folder / name).read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot keep the earlier results in {kept}: {error}.") from None
+
+
+def _format_of(folder: Path) -> int | None:
+    """Of its last finished sweep, if there is one. Refuses a newer one."""
+    try:
+        version = json.loads((folder / "run.json").read_bytes())["format"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return storage.check_format(folder / "run.json", version)
 
 
 @contextlib.contextmanager

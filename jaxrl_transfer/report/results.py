@@ -14,9 +14,10 @@ from jaxrl_transfer.core import storage
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.tables import csv_bytes
 from jaxrl_transfer.report import statistics
+from jaxrl_transfer.report.folder import keep_earlier_format
 
 SCORES = ("return", "value", "regret", "gap")
-_TABLES = ("curves", "pairs")
+_TABLES = ("curves", "pairs", "trials")
 
 
 @dataclasses.dataclass
@@ -25,11 +26,13 @@ class Results:
     curves: A row for each cell, seed and checkpoint.
     pairs: For learners that look for the shift, a row for each pair in the first seed's run.
     description: The content of run.json.
+    trials: A row for each tuning run, with its `score`.
     """
 
     curves: pd.DataFrame
     pairs: pd.DataFrame
     description: dict[str, Any]
+    trials: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
 
     @property
     def cell_keys(self) -> list[str]:
@@ -47,11 +50,14 @@ class Results:
         return statistics.summarise(self.curves, self.cell_keys)
 
     def write(self, folder: Path) -> None:
+        keep_earlier_format(folder)
         checksums = {}
-        for name in _TABLES:
+        for name in ["curves", "pairs", *["trials"] * (len(self.trials) > 0)]:
             content = getattr(self, name).to_parquet(index=False)
             checksums[name] = hashlib.sha256(content).hexdigest()
             storage.write_atomically(folder / f"{name}.parquet", content)
+        if "trials" not in checksums:  # an earlier config's would mislead
+            (folder / "trials.parquet").unlink(missing_ok=True)
         storage.write_atomically(folder / "summary.csv", csv_bytes(self.summary))
         text = json.dumps(self.description | {"sha256": checksums}, indent=1)
         storage.write_atomically(folder / "run.json", text.encode())
@@ -61,13 +67,17 @@ class Results:
         folder, advice = Path(folder), "Run its sweep again; stored runs are not recomputed."
         try:
             description = json.loads((folder / "run.json").read_bytes())
-            version, checksums = description["format"], description.pop("sha256")
-            contents = [(folder / f"{name}.parquet").read_bytes() for name in _TABLES]
+            storage.check_format(folder, description["format"])
+            checksums = description.pop("sha256")
+            contents = {
+                x: (folder / f"{x}.parquet").read_bytes() for x in _TABLES if x in checksums
+            }
+        except UserError:
+            raise
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder} holds no finished sweep ({error}). {advice}") from None
-        storage.check_format(folder, version)
-        for name, content in zip(_TABLES, contents, strict=True):
+        for name, content in contents.items():
             if hashlib.sha256(content).hexdigest() != checksums[name]:
                 raise UserError(f"{folder / name}.parquet does not match run.json. {advice}")
-        curves, pairs = (pd.read_parquet(io.BytesIO(content)) for content in contents)
-        return cls(curves, pairs, description)
+        tables = {name: pd.read_parquet(io.BytesIO(x)) for name, x in contents.items()}
+        return cls(description=description, **tables)

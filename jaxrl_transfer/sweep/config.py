@@ -13,21 +13,26 @@ from jaxrl_transfer.core.errors import UserError, unknown
 from jaxrl_transfer.core.protocols import Learner, Source, Task
 from jaxrl_transfer.core.pytree import PyTree, setting
 from jaxrl_transfer.sweep.document import split_key, with_value
+from jaxrl_transfer.sweep.plugins import Classes
 
 MOST_CELLS = 20_000
 MOST_LANES = 1_000_000
 MOST_ROWS = 50_000_000
 
 Table = dict[str, Any]
+Score = Literal["regret", "gap", "gap_percent", "return", "value", "samples", "lower", "upper"]
 
 
 class ReportSettings(PyTree):
     x: Literal["episode", "samples"] = setting("episode", doc="The curves' horizontal axis.")
     log_x: bool = setting(False, doc="Draw that axis in logs.")
-    metrics: tuple[Literal["regret", "gap", "gap_percent", "return", "value"], ...] = setting(
+    metrics: tuple[Score, ...] = setting(
         ("regret", "gap", "return"), doc="Scores to draw. The first is the one compared."
     )
     gap: float = setting(0.1, doc="Report the episodes taken to stay within this gap.", least=0)
+    level: float | None = setting(
+        None, doc="Report the episodes taken to reach this value instead."
+    )
 
 
 class Config(PyTree):
@@ -43,6 +48,7 @@ class Config(PyTree):
     source: Table | None = setting(None, doc="Where source data comes from.")
     cases: Table | None = setting(None, doc="Named tables, each with its own task or source.")
     grid: Table | None = setting(None, doc="Dotted keys, each with a list of values.")
+    tune: Table | None = setting(None, doc="seeds, metric, and learners' keys with candidates.")
     report: ReportSettings = setting(ReportSettings(), doc="What the report draws.")
 
     def validate(self) -> None:
@@ -84,26 +90,26 @@ class Cell:
 
 
 class Expansion:
-    """Makes a config's cells. `learners` and `tasks` add a user's own classes to the catalog."""
+    """Makes configs' cells, reading each file once. Paths are relative to `folder`."""
 
-    def __init__(
-        self, config: Config, folder: Path, learners: Mapping[str, type], tasks: Mapping[str, type]
-    ) -> None:
-        self.config, self.folder = config, folder
-        self.learner_names: dict[str, Any] = {**catalog.LEARNERS, **learners}
-        self.task_names: dict[str, Any] = {**catalog.TASKS, **tasks}
+    def __init__(self, folder: Path = Path(), own: Classes | None = None) -> None:
+        self.folder, own = folder, own or Classes()
+        self.learner_names: dict[str, Any] = {**catalog.LEARNERS, **own.learners}
+        self.task_names: dict[str, Any] = {**catalog.TASKS, **own.tasks}
+        self.source_names: dict[str, Any] = {**catalog.SOURCES, **own.sources}
+        self._loaded: dict[Any, Any] = {}
+
+    def cells(self, config: Config) -> list[Cell]:
+        self.config = config
         self.cases = {
             name: settings.checked(case, Case, f"cases.{name}")
             for name, case in (config.cases or {}).items()
         }
-        self.grid = {key: self._axis(key, values) for key, values in (config.grid or {}).items()}
+        self.grid = {key: axis(key, values, config) for key, values in (config.grid or {}).items()}
         for name in ("task", "source"):
             replaced = [getattr(case, name) is not None for case in self.cases.values()]
             if getattr(config, name) and replaced and all(replaced):
                 raise UserError(f"Every case has its own {name}. Set cases.NAME.{name} instead.")
-        self._loaded: dict[str, Any] = {}
-
-    def cells(self) -> list[Cell]:
         self._check_size()
         return [
             self._cell(label, case, point)
@@ -111,19 +117,6 @@ class Expansion:
             for label in self.config.learners
             for point in self._points(label)
         ]
-
-    def _axis(self, key: str, values: Any) -> list[Any]:
-        first, *rest = split_key(key)
-        if first not in ("task", "source", "learners", "episodes"):
-            raise unknown("start of a grid key:", first, ("task", "source", "learners", "episodes"))
-        if len(rest) < {"learners": 2, "episodes": 0}.get(first, 1):
-            raise UserError(f"Grid key {key!r} must name one setting, such as task.success.")
-        if first == "learners" and rest[0] not in self.config.learners:
-            raise unknown(f"learner in grid key {key!r}:", rest[0], self.config.learners)
-        values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple | range) or not values:
-            raise UserError(f"Grid key {key!r} needs a list of values, not {values!r}.")
-        return values  # type: ignore[return-value]
 
     def _keys(self, label: str) -> list[str]:
         return [key for key in self.grid if owner(key) in (None, label)]
@@ -173,6 +166,8 @@ class Expansion:
         kind = catalog.find(f"learner in [{where}]:", name, self.learner_names)
         learner = settings.build(kind, table, where, self.folder)
         task, source, resolved = self._load(tables["task"], tables["source"])
+        if source:
+            source.check(learner, task)
         resolved = {"learner": {"name": name, **settings.plain(learner)}, **resolved}
         coordinates = {key: coordinate(value) for key, value in point.items()}
         if case is not None:
@@ -180,8 +175,8 @@ class Expansion:
         return Cell(label, coordinates, learner, task, source, episodes, resolved)
 
     def _load(self, task_table: Table, source_table: Table) -> tuple[Task, Source | None, Table]:
-        """The loaded task and source, and their settings. Each file is read once."""
-        task_key, both_key = repr(task_table), repr((task_table, source_table))
+        """The loaded task and source, and their settings."""
+        task_key, both_key = _identity(task_table), _identity([task_table, source_table])
         if task_key not in self._loaded:
             table = dict(task_table)
             if "name" not in table:
@@ -198,11 +193,36 @@ class Expansion:
             if ("collect" in table) == ("logs" in table):
                 raise UserError("[source] needs either collect or logs, and not both.")
             name = table.pop("collect", "logs")
-            kind = catalog.find("source.collect", name, catalog.SOURCES)
+            kind = catalog.find("source.collect", name, self.source_names)
             source = settings.build(kind, table, "source", self.folder)
             self._loaded[both_key] = source.load(task), {"collect": name, **settings.plain(source)}
         source, source_resolved = self._loaded[both_key]
         return task, source, {"task": resolved, "source": source_resolved}
+
+
+def axis(key: str, values: Any, config: Config) -> list[Any]:
+    """The values of a key that is on the grid, or tuned."""
+    first, *rest = split_key(key)
+    if first not in ("task", "source", "learners", "episodes"):
+        raise unknown("start of a grid key:", first, ("task", "source", "learners", "episodes"))
+    if len(rest) < {"learners": 2, "episodes": 0}.get(first, 1):
+        raise UserError(f"Grid key {key!r} must name one setting, such as task.success.")
+    if first == "learners" and rest[0] not in config.learners:
+        raise unknown(f"learner in grid key {key!r}:", rest[0], config.learners)
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple | range) or not values:
+        raise UserError(f"{key!r} needs a list of values, not {values!r}.")
+    return values  # type: ignore[return-value]
+
+
+def _identity(value: Any) -> Any:
+    """Equal only for the same settings. An object, whose text may leave data out, is itself."""
+    if isinstance(value, Mapping):
+        return frozenset((key, _identity(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_identity, value))
+    plain = value is None or isinstance(value, int | float | str | Path)
+    return type(value), value if plain else id(value)
 
 
 def owner(key: str) -> str | None:

@@ -73,26 +73,34 @@ def with_value(table: Mapping[str, Any], parts: list[str], value: Any) -> dict[s
 
 def apply_overrides(document: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A copy with a flat grid and each dotted key set, which takes that key off the grid."""
-    document = {**document, "grid": _flatten(document.get("grid", {}))}
+    document = {**document, "grid": flatten(document.get("grid", {}))}
     for key, value in overrides.items():
         first, *rest = parts = split_key(key)
         if first == "grid":
             document["grid"] = (
-                document["grid"] | {".".join(rest): value} if rest else _flatten(value)
+                document["grid"] | {".".join(rest): value} if rest else flatten(value)
             )
+        elif first == "tune" and rest:
+            document["tune"] = flatten(document.get("tune", {}), "tune") | {".".join(rest): value}
         else:
+            if tuned := document.get("tune"):  # a key that is set is no longer tuned
+                tuned = flatten(tuned, "tune")
+                kept = {k: v for k, v in tuned.items() if split_key(k) != parts or not rest}
+                document["tune"] = (
+                    kept if len(kept) == len(tuned) or kept.keys() - {"seeds", "metric"} else {}
+                )
             grid = document["grid"].items()
             document["grid"] = {k: v for k, v in grid if split_key(k)[: len(parts)] != parts}
             document = with_value(document, parts, value)
     return document
 
 
-def _flatten(grid: Any, prefix: str = "") -> dict[str, Any]:
+def flatten(grid: Any, name: str = "grid", prefix: str = "") -> dict[str, Any]:
     """TOML reads an unquoted task.success as a nested table; both spellings mean the same."""
     if not isinstance(grid, Mapping):
-        raise UserError(f"grid must be a table, not {grid!r}.")
+        raise UserError(f"{name} must be a table, not {grid!r}.")
     flat: dict[str, Any] = {}
     for key, value in grid.items():
         nested = isinstance(value, Mapping)
-        flat |= _flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+        flat |= flatten(value, name, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
     return flat

@@ -1,125 +1,129 @@
-"""Turn finished runs into the tables that the report reads."""
+"""A sweep's results with the runs behind them, from which agents are made."""
 
-import platform
+import dataclasses
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-import pandas as pd
-from jax import Array
 
-from jaxrl_transfer.core import settings, storage
-from jaxrl_transfer.envs import shift
-from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.loop.run import Run, with_returns
-from jaxrl_transfer.report.results import SCORES, Results
-from jaxrl_transfer.sweep.config import owner
-from jaxrl_transfer.sweep.plan import Plan, PlannedCell
-from jaxrl_transfer.sweep.scheduler import Lane
-
-MOST_MAPS = 20
-"""Cells whose changed pairs are kept for the report's map."""
+from jaxrl_transfer.agent import migrations
+from jaxrl_transfer.agent.agent import Agent
+from jaxrl_transfer.core import catalog, storage
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.errors import UserError, unknown
+from jaxrl_transfer.core.protocols import Learner, Task
+from jaxrl_transfer.loop.rollout import Stream, stream_key
+from jaxrl_transfer.report.folder import STORE
+from jaxrl_transfer.report.results import Results
+from jaxrl_transfer.sweep.config import coordinate
+from jaxrl_transfer.sweep.store import Arrays, RunStore
 
 
-def gather(plan: Plan, lanes: dict[PlannedCell, list[Lane]], name: str) -> Results:
-    keys = list(dict.fromkeys(key for cell in plan.cells for key in cell.cell.coordinates))
-    cells = pd.DataFrame([{"learner": c.cell.label, **c.cell.coordinates} for c in plan.cells])
-    for key in cells.columns[cells.dtypes.map(pd.api.types.is_object_dtype)]:  # one type a column
-        cells[key] = cells[key].map(str, na_action="ignore")
-
-    def labelled(tables: dict[int, pd.DataFrame]) -> pd.DataFrame:
-        rows = pd.concat(tables)
-        labels = cells.loc[rows.index.get_level_values(0)].reset_index(drop=True)
-        return pd.concat([labels, rows.reset_index(drop=True)], axis=1)
-
-    curves = labelled({i: _curves(cell, lanes[cell]) for i, cell in enumerate(plan.cells)})
-    first, last = (
-        ["learner", *keys, "seed", "episode", "samples", *SCORES],
-        ["optimal_value", "failed"],
-    )
-    curves = curves[first + [column for column in curves if column not in first + last] + last]
-
-    firsts = {i: lanes[cell][0] for i, cell in enumerate(plan.cells)}
-    mapped = [i for i, lane in firsts.items() if lane.record.changed is not None][:MOST_MAPS]
-    pairs = labelled({i: _pairs(firsts[i]) for i in mapped}) if mapped else pd.DataFrame()
-    return Results(curves, pairs, _description(plan, name, keys))
+def load_results(folder: str | Path) -> "SweepResults":
+    """The last sweep that finished in a results folder, of this or any earlier release."""
+    folder = Path(folder).expanduser()
+    return SweepResults(**vars(Results.read(folder)), folder=folder)
 
 
-def _curves(cell: PlannedCell, lanes: list[Lane]) -> pd.DataFrame:
-    records = [lane.record.scores for lane in lanes]
-    wanted = [np.searchsorted(scores["episode"], cell.checkpoints) for scores in records]
-    columns = {}
-    for name, example in sorted(records[0].items()):
-        column = np.stack(
-            [scores[name][rows] for scores, rows in zip(records, wanted, strict=True)]
+@dataclasses.dataclass
+class SweepResults(Results):
+    folder: Path | None = None
+
+    def agent(
+        self,
+        label: str,
+        seed: int,
+        where: dict[str, Any] | None = None,
+        *,
+        learner: Learner | None = None,
+        task: Task | None = None,
+        **more: Any,
+    ) -> Agent:
+        """One run's learner as it ended, ready to act and to go on learning.
+
+        Args:
+            where: Its value of each grid key, if the label has several cells. A key that is a
+                plain word, such as `case`, may be given as a keyword instead.
+            learner: The learner, if its class is your own.
+            task: The task, if its class is your own and the folder has format 1.
+        """
+        if self.folder is None:
+            raise UserError("Trained runs are kept in a results folder. Give run_sweep one.")
+        cell, version = self._cell(label, (where or {}) | more), self.description["format"]
+        table = dict(cell["learner"])
+        name = table.pop("name")
+        if learner is None:
+            if name not in catalog.LEARNERS or cell.get("own_class"):
+                raise UserError(f"{name!r} is a learner of your own. Pass it as `learner`.")
+            learner = migrations.stored_learner(version, name, table)
+        # The tables of an earlier format are moved into a folder of their own; its runs stay.
+        store = next(x / STORE for x in (self.folder, self.folder.parent) if (x / STORE).is_dir())
+        arrays, capacity = (_first_format_run if version == 1 else _run)(store, cell, seed)
+        if version == 1:
+            spec, sources = _first_format_task(cell, seed, learner, task)
+        else:
+            tables = storage.section(arrays, ".spec.")
+            spec = Spec(**cell["spec"] | {"obs_shape": tuple(cell["spec"]["obs_shape"])}, **tables)
+            sources = cell["source_rows"]
+        rows = jax.eval_shape(lambda: Transitions.empty(spec, tuple(sources["shape"])))
+        rows = rows.replace(
+            step=rows.step if "step" in sources["have"] else None,
+            ratio=rows.reward if "ratio" in sources["have"] else None,
         )
-        columns[name] = column.astype(float if example.dtype.kind == "f" else example.dtype)
-    with np.errstate(invalid="ignore"):
-        columns = with_returns(columns, np)
-    failed = columns["failed"].any(1)
-    columns["failed"][failed] = True
-    for name in SCORES:
-        columns[name][failed] = np.nan
-    seeds = np.repeat([lane.seed for lane in lanes], len(cell.checkpoints))
-    table = pd.DataFrame({"seed": seeds} | {name: x.ravel() for name, x in columns.items()})
-    # Other learners' rows leave a diagnostic empty, which NumPy's own types cannot say.
-    whole = table.drop(columns=["seed", "episode", "samples", "failed"]).select_dtypes(
-        exclude=float
-    )
-    return table.astype(
-        {name: "boolean" if whole[name].dtype == bool else "Int64" for name in whole}
-    )
+        when = {"version": version, "seed": seed, "episodes": cell["episodes"]}
+        return Agent.from_stored(learner, spec.replace(capacity=capacity), rows, arrays, **when)
+
+    def _cell(self, label: str, where: dict[str, Any]) -> dict[str, Any]:
+        cells = [cell for cell in self.description["cells"] if cell["label"] == label]
+        if not cells:
+            raise unknown("label", label, self.description["config"]["learners"])
+        for key, value in where.items():
+            if key not in cells[0]["coordinates"]:
+                raise unknown("grid key", key, cells[0]["coordinates"])
+            known = [str(cell["coordinates"][key]) for cell in cells]
+            cells = [cell for cell in cells if cell["coordinates"][key] == coordinate(value)]
+            if not cells:
+                raise unknown(f"value of {key}:", value, set(known))
+        if len(cells) > 1:
+            raise UserError(
+                f"{label!r} has {len(cells)} cells here. Choose one, as with "
+                f"where={cells[0]['coordinates']}."
+            )
+        return cells[0]
 
 
-def _pairs(lane: Lane) -> pd.DataFrame:
-    belief = lane.record.changed
-    assert belief is not None
-    state, action = np.indices(belief.shape).reshape(2, -1)
-    table = pd.DataFrame({"seed": lane.seed, "state": state, "action": action})
-    table["p_changed"] = belief.ravel().astype(float)
-    features, differs = _truth(lane.cell.run.replace(seed=np.int32(lane.seed)))
-    collected = (lane.cell.cell.resolved["source"] or {}).get("collect") not in (None, "logs")
-    table["differs"] = (
-        np.ravel(differs).astype(float) if collected and differs is not None else np.nan
-    )
-    on_plane = features is not None and features.shape[1] == 2
-    table[["row", "column"]] = np.asarray(features, float)[state] if on_plane else np.nan
-    return table
+def _run(store: Path, cell: dict[str, Any], seed: int) -> tuple[Arrays, int]:
+    """The learner's state, and its capacity."""
+    runs = RunStore(store / "runs")
+    for entry, row in runs.places.get((cell["stored_as"], seed), ()):
+        if entry.header["episode"] == cell["episodes"] and (record := runs.record(entry)):
+            state = storage.section(record.state, ".state")
+            return {name: array[row] for name, array in state.items()}, record.capacity
+    raise _no_run(cell, seed)
 
 
-@jax.jit
-def _truth(run: Run) -> tuple[Array | None, Array | None]:
-    """The states' coordinates, and the pairs that really differ from every source."""
-    target, sources = run.environments()
-    if not isinstance(target, TabularMDP) or not isinstance(sources, TabularMDP):
-        return target.spec.features, None
-
-    def differs(source: TabularMDP) -> Array:
-        same_reward = jnp.isclose(target.mean_reward, source.mean_reward, atol=shift.ROUNDING)
-        return (shift.shifted_set(target, source) | ~same_reward).any(0)
-
-    return target.features, jax.lax.map(differs, sources).all(0)
+def _first_format_run(store: Path, cell: dict[str, Any], seed: int) -> tuple[Arrays, int]:
+    """Format 1 has a folder for each cell, and in it a file for each seed and budget."""
+    for path in (store / Path(cell["stored_in"]).name).glob(f"{int(seed)}.*.safetensors"):
+        arrays, header = storage.load(path)
+        if header["episode"] == cell["episodes"]:
+            return storage.section(arrays, "state.state"), header["capacity"]
+    raise _no_run(cell, seed)
 
 
-def _description(plan: Plan, name: str, keys: list[str]) -> dict[str, Any]:
-    return {
-        "format": storage.FORMAT_VERSION,
-        "name": name,
-        "config": settings.plain(plan.config),
-        "grid_keys": {key: owner(key) for key in keys},
-        "cells": [
-            {
-                "label": cell.cell.label,
-                "coordinates": cell.cell.coordinates,
-                "episodes": cell.cell.episodes,
-                "batch_width": cell.width,
-                "stored_in": cell.store.folder and cell.store.folder.name,
-                **cell.cell.resolved,
-            }
-            for cell in plan.cells
-        ],
-        "batch_width": max(cell.width for cell in plan.cells),
-        "devices": plan.machine.devices,
-        "versions": {"python": platform.python_version(), **plan.machine.versions},
-    }
+def _first_format_task(
+    cell: dict[str, Any], seed: int, learner: Learner, task: Task | None
+) -> tuple[Spec, dict[str, Any]]:
+    """Format 1 did not record the spec or the number of sources, so the task is built again."""
+    table, source = dict(cell["task"]), cell["source"]
+    task = task.load() if task else catalog.make_task(table.pop("name"), **table)
+    target, sources = task.build(stream_key(seed, Stream.TASK))
+    count = 0
+    if source:
+        count = len(source["logs"] if "logs" in source else jax.tree.leaves(sources)[0])
+    have = ["step"] + ["ratio"] * learner.uses_known_ratio
+    return target.spec, {"shape": (count, int(count > 0)), "have": have}
+
+
+def _no_run(cell: dict[str, Any], seed: int) -> UserError:
+    return UserError(f"The store holds no finished run of {cell['label']!r} with seed {seed}.")

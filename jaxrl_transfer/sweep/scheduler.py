@@ -1,35 +1,31 @@
-"""Run a plan's lanes in short jobs, storing each run as it goes."""
+"""Run a plan's batches in short jobs, a thread for each, while this one stores what they find."""
 
 import collections
-import concurrent.futures
+import contextlib
 import dataclasses
-import itertools
+import queue
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from jaxrl_transfer.core.data import FIRST_CAPACITY
-from jaxrl_transfer.sweep.plan import Plan, PlannedCell
-from jaxrl_transfer.sweep.program import Job, Outcome
-from jaxrl_transfer.sweep.store import Arrays, Record
-from jaxrl_transfer.sweep.workers import Workers
+from jaxrl_transfer.sweep import jobs
+from jaxrl_transfer.sweep.plan import Batch, Lane, Plan
+from jaxrl_transfer.sweep.program import program_for
+from jaxrl_transfer.sweep.source_bank import SourceBank
+from jaxrl_transfer.sweep.store import Arrays, Record, RunStore, Shelf
+from jaxrl_transfer.sweep.tracing import Variant
+from jaxrl_transfer.sweep.workers import Pool, Workers
 
 SAVE_SECONDS = 20.0
 """With one job's length, the most work that a killed sweep loses."""
 
+MOST_UNSAVED_BYTES = 2**26
 
-@dataclasses.dataclass
-class Lane:
-    cell: PlannedCell
-    seed: int
-    record: Record
-    is_first: bool
-
-    def release(self) -> None:
-        """Keep only what the tables need, which has a map of changed pairs for the first seed."""
-        self.record.state = None
-        self.record.changed = self.record.changed if self.is_first else None
+Listener = Callable[[Batch, Record, int], None]
+"""Told of a batch, all that it has so far, and the episode that it was at when last reported."""
 
 
 class Pace:
@@ -46,127 +42,151 @@ class Pace:
             self.episodes = max(1, int(played * min(wanted / max(seconds, 1e-6), 1000)))
 
 
-class Batch:
-    """Lanes that are at the same episode and go on together."""
-
-    def __init__(self, lanes: list[Lane], pace: Pace) -> None:
-        self.lanes, self.pace, self.saved_at = lanes, pace, time.monotonic()
-        first = lanes[0].record
-        self.checkpoints, self.episode, self.capacity = (
-            first.checkpoints,
-            first.episode,
-            first.capacity,
-        )
-        # The last lane is repeated to fill the batch, because a run's bits can depend on the width.
-        full = lanes + lanes[-1:] * (lanes[0].cell.width - len(lanes))
-        self.runs = [lane.cell.run.replace(seed=np.int32(lane.seed)) for lane in full]
-        self.state: Arrays | None = None
-        if first.state is not None:
-            states = [lane.record.state or {} for lane in full]
-            self.state = {name: np.stack([state[name] for state in states]) for name in first.state}
-        self._unsaved: list[Arrays] = []
-        self._changed: np.ndarray | None = None
-
-    @property
-    def finished(self) -> bool:
-        return self.episode == self.checkpoints[-1]
-
-    def job(self) -> Job:
-        ahead = self.checkpoints[np.searchsorted(self.checkpoints, self.episode, "right") :]
-        until = self.episode + self.pace.episodes
-        code = self.lanes[0].cell.code_digest
-        return Job(self.runs, self.state, self.capacity, self.episode, until, ahead, code)
-
-    def absorb(self, outcome: Outcome) -> None:
-        self.pace.observe(outcome.played, outcome.seconds)
-        self.state, self.capacity, self.episode = outcome.state, outcome.capacity, outcome.episode
-        self._unsaved.append(outcome.scores)
-        self._changed = outcome.changed
-
-    def save(self) -> None:
-        unsaved, self._unsaved = self._unsaved, []
-        if not unsaved or self.state is None:
-            return
-        scores = {name: np.concatenate([part[name] for part in unsaved], 1) for name in unsaved[0]}
-        for index, lane in enumerate(self.lanes):
-            old = lane.record.scores
-            lane.record = Record(
-                self.checkpoints,
-                self.capacity,
-                self.episode,
-                {
-                    name: np.append(old.get(name, x[index, :0]), x[index])
-                    for name, x in scores.items()
-                },
-                {name: array[index] for name, array in self.state.items()},
-                None if self._changed is None else self._changed[index].copy(),
-            )
-            lane.cell.store.save(lane.seed, lane.record)
-            lane.release()
-        self.saved_at = time.monotonic()
-
-
 class Scheduler:
-    """`report` is told of each number of episodes that is done or found in the store."""
+    def __init__(self, plan: Plan, workers: Workers, store: RunStore, sources: Shelf) -> None:
+        self.plan, self.workers, self.store = plan, workers, store
+        self._bank = SourceBank(sources, plan.batches)
+        self._paces: dict[Variant, Pace] = collections.defaultdict(
+            lambda: Pace(workers.call_seconds)
+        )
+        self._waiting = {pool.platform: collections.deque[Batch]() for pool in workers.pools}
+        for batch in plan.batches:
+            self._waiting[batch.pool.platform].append(batch)
+        # Bounded, so that states do not pile up while a slow disk is written.
+        self._news: queue.Queue[tuple[Batch, Record] | BaseException] = queue.Queue(8)
+        self._stopping, self._threads = threading.Event(), collections.Counter[str]()
+        self._latest: dict[Batch, Record] = {}
+        self._unsaved: list[Record] = []
+        self._unsaved_bytes, self._saved_at = 0, time.monotonic()
 
-    def __init__(self, plan: Plan, workers: Workers, report: Callable[[int], None]) -> None:
-        self.plan, self.workers, self.report = plan, workers, report
-        self.lanes: dict[PlannedCell, list[Lane]] = {cell: [] for cell in plan.cells}
-        self.computed_episodes = 0
-
-    def run(self) -> None:
-        self.workers.limit(self.plan.batch_bytes)
-        waiting = self._batches()
-        running: dict[concurrent.futures.Future[Outcome], Batch] = {}
+    def run(self, listener: Listener) -> None:
+        left, reached = len(self.plan.batches), dict[Batch, int]()
+        largest = max((batch.bytes for batch in self.plan.batches), default=1)
         try:
-            while True:
-                # Twice the workers: none waits for this thread, and the last runs end together.
-                for batch in itertools.islice(
-                    waiting, max(0, 2 * self.workers.count() - len(running))
-                ):
-                    running[self.workers.submit(batch.job())] = batch
-                if not running:
-                    return
-                done, _ = concurrent.futures.wait(running, 1, concurrent.futures.FIRST_COMPLETED)
-                for future in done:
-                    outcome, batch = self.workers.outcome(future), running.pop(future)
-                    episodes = len(batch.lanes) * (outcome.episode - batch.episode)
-                    self.computed_episodes += episodes
-                    self.report(episodes)
-                    batch.absorb(outcome)
-                    if not batch.finished:  # before saving, so that the device does not wait
-                        running[self.workers.submit(batch.job())] = batch
-                    if batch.finished or time.monotonic() - batch.saved_at > SAVE_SECONDS:
-                        batch.save()
+            while left:
+                for pool in self.workers.pools:
+                    self._add_threads(pool, largest)
+                with contextlib.suppress(queue.Empty):
+                    if isinstance(news := self._news.get(timeout=1), BaseException):
+                        raise news
+                    batch, record = news
+                    self._keep(batch, record)
+                    listener(batch, record, reached.get(batch, batch.first_episode))
+                    reached[batch], left = record.episode, left - record.finished
+                overdue = time.monotonic() - self._saved_at > SAVE_SECONDS
+                if overdue or self._unsaved_bytes > MOST_UNSAVED_BYTES:
+                    self._save(snapshots=overdue)
         finally:
-            for batch in running.values():
-                batch.save()
+            self._stopping.set()
+            self._save(snapshots=True)
 
-    def _batches(self) -> Iterator[Batch]:
-        """Programs take turns, so that they compile side by side and the time left is steady."""
-        programs = collections.defaultdict(list)
-        for cell in self.plan.cells:
-            programs[cell.layout, cell.width].append(cell)
-        turns = itertools.zip_longest(*map(self._batches_of_program, programs.values()))
-        return (batch for turn in turns for batch in turn if batch)
+    def _keep(self, batch: Batch, record: Record) -> None:
+        if self.store.folder and not record.finished:
+            self._latest[batch] = record
+        elif self.store.folder:
+            self._latest.pop(batch, None)
+            self._unsaved.append(record)
+            self._unsaved_bytes += sum(array.nbytes for array in record.state.values())
 
-    def _batches_of_program(self, cells: list[PlannedCell]) -> Iterator[Batch]:
-        """Reads the store only as batches are needed, so few states are in memory at once."""
-        pace = Pace(self.workers.call_seconds)
-        filling: dict[tuple[object, ...], list[Lane]] = collections.defaultdict(list)
-        for cell, seed in itertools.product(cells, self.plan.config.seed_list):
-            record = cell.store.load(seed, cell.checkpoints)
-            record = record or Record(cell.checkpoints, FIRST_CAPACITY)
-            lane = Lane(cell, seed, record, is_first=not self.lanes[cell])
-            self.lanes[cell].append(lane)
-            self.report(lane.record.episode)
-            if lane.record.episode == cell.checkpoints[-1]:
-                lane.release()
-                continue
-            shapes = tuple(array.shape for array in (lane.record.state or {}).values())
-            key = cell.arrays, cell.checkpoints, lane.record.episode, lane.record.capacity, shapes
-            filling[key].append(lane)
-            if len(filling[key]) == cell.width:
-                yield Batch(filling.pop(key), pace)
-        for lanes in filling.values():
-            yield Batch(lanes, pace)
+    def _save(self, snapshots: bool) -> None:
+        finished, self._unsaved, self._unsaved_bytes = self._unsaved, [], 0
+        self.store.write(finished)
+        if snapshots:
+            while self._latest:
+                self.store.snapshot(self._latest.popitem()[1])
+            self._saved_at = time.monotonic()
+        self._bank.flush()
+
+    def _add_threads(self, pool: Pool, largest_bytes: int) -> None:
+        wanted = self.workers.slots(pool)
+        if pool.platform == "cpu" and self.workers.share_memory:
+            wanted = max(1, min(wanted, pool.memory // (2 * largest_bytes)))
+        while self._threads[pool.platform] < wanted and self._waiting[pool.platform]:
+            arguments = self._waiting[pool.platform], self._threads[pool.platform]
+            threading.Thread(target=self._work, args=arguments).start()
+            self._threads[pool.platform] += 1
+
+    def _work(self, waiting: collections.deque[Batch], slot: int) -> None:
+        try:
+            while not self._stopping.is_set():
+                try:
+                    batch = waiting.popleft()
+                except IndexError:
+                    return
+                self._drive(batch, slot)
+        except BaseException as error:
+            self._tell(error)
+
+    def _tell(self, news: tuple[Batch, Record] | BaseException) -> None:
+        while not self._stopping.is_set():
+            with contextlib.suppress(queue.Full):
+                return self._news.put(news, timeout=0.2)
+
+    def _drive(self, batch: Batch, slot: int) -> None:
+        """Take one batch to its last episode. Its state stays on the device throughout."""
+        variant, facts, stops = batch.variant, batch.lanes[0][0].facts, batch.checkpoints
+        leaves, pace = self._inputs(variant, batch.lanes, slot), self._paces[variant]
+        record = self._first_record(batch, variant, leaves, slot)
+        while not record.finished and not self._stopping.is_set():
+            sized = dataclasses.replace(variant, capacity=record.capacity)
+            span = record.episode, record.episode + pace.episodes
+            ahead = stops[np.searchsorted(stops, record.episode, "right") :]
+            outcome: jobs.Outcome = self.workers.run(
+                jobs.advance, slot, leaves, sized, record.state, span, ahead, facts
+            )
+            pace.observe(outcome.played, outcome.seconds)
+            scores = {name: x[: len(batch.lanes)] for name, x in outcome.scores.items()}
+            for name, earlier in record.scores.items():
+                scores[name] = np.hstack([earlier, scores[name]])
+            record = dataclasses.replace(
+                record,
+                state=outcome.state,
+                capacity=outcome.capacity,
+                episode=outcome.episode,
+                changed=outcome.changed,
+                scores=scores,
+            )
+            self._tell((batch, record))
+
+    def _first_record(self, batch: Batch, variant: Variant, leaves: list[Any], slot: int) -> Record:
+        fixed = batch.keys, list(batch.checkpoints), batch.pool.platform, batch.width
+        if batch.stored is None:
+            rows = self._source_rows(batch, variant, slot)
+            facts = batch.lanes[0][0].facts
+            state, capacity = self.workers.run(jobs.start, slot, leaves, variant, rows, facts)
+            return Record(*fixed, capacity, 0, self.workers.versions, {}, state)
+        entry, places = batch.stored
+        stored = self.store.record(entry)
+        if stored is None:  # another process has finished these lanes, and removed their snapshot
+            afresh = dataclasses.replace(batch, stored=None)
+            return self._first_record(afresh, variant, leaves, slot)
+        versions = merged_versions([stored.versions, self.workers.versions])
+        state = stored.take(places + places[-1:] * (batch.width - len(places))).state
+        scores = stored.take(places).scores
+        return Record(*fixed, stored.capacity, stored.episode, versions, scores, state)
+
+    def _source_rows(self, batch: Batch, variant: Variant, slot: int) -> Arrays:
+        if (collector := variant.collector) is None:
+            return {}
+
+        def collect(lanes: list[Lane]) -> Arrays:
+            leaves = self._inputs(collector, lanes, slot)
+            return self.workers.run(jobs.collect, slot, leaves, collector)
+
+        rows = self._bank.rows(batch.lanes, collect)
+        rows += rows[-1:] * (batch.width - len(rows))
+        return {name: np.stack([lane[name] for lane in rows]) for name in rows[0]}
+
+    def _inputs(self, variant: Variant, lanes: list[Lane], slot: int) -> list[Any]:
+        count = len(variant.signature.leaves)  # the seed is the last, and a collector has fewer
+        each = [[*cell.leaves[-count:-1], np.int32(seed)] for cell, seed in lanes]
+        return self.workers.place(program_for(variant).arguments(each), variant.platform, slot)
+
+
+def merged_versions(versions: list[dict[str, str]]) -> dict[str, str]:
+    """Every version of each library, as in "0.10.1, 0.12.2"."""
+    found: dict[str, set[str]] = collections.defaultdict(set)
+    for each in versions:
+        for name, version in each.items():
+            found[name].update(version.split(", "))
+    return {name: ", ".join(sorted(found[name])) for name in found}

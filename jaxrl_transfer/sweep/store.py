@@ -1,166 +1,203 @@
-"""Runs on disk, by cell content and seed.
+"""Runs and source data on disk, many lanes to a file.
 
-    STORE/<cell>/cell.json                  its settings, and its batch width on each platform
-    STORE/<cell>/<seed>.<plan>.safetensors  one run's state and scores
+    STORE/runs/*.safetensors     lanes that are at one episode: their states and scores
+    STORE/sources/*.safetensors  lanes' source rows
 
-`cell` hashes all that decides a result, and `plan` the episodes and checkpoints asked for, so a new
-config never overwrites an old one's files. Every file is whole and valid by itself, so processes
-that share a folder need no lock.
+A lane is known by a hash of all that decides its result, and by its seed. Every file is whole and
+valid by itself, so processes that share a folder need no lock. Only a snapshot of unfinished lanes
+is ever replaced or removed, by their own later one.
 """
 
 import collections
-import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl_transfer.core import storage
-from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.core.settings import fields_of
+from jaxrl_transfer.core.errors import UserError
 
 Arrays = dict[str, np.ndarray]
-
-REVISION = 1
-"""Raise this when a release changes what a built-in learner or task computes."""
-
-
-@dataclasses.dataclass
-class Record:
-    """One run so far.
-
-    Attributes:
-        checkpoints: All that it is to be scored at. The last is its episode budget.
-        scores: A column for each score, with a row for each checkpoint passed.
-        state: None before it starts, and once a finished run has been stored.
-    """
-
-    checkpoints: tuple[int, ...]
-    capacity: int
-    episode: int = 0
-    scores: Arrays = dataclasses.field(default_factory=dict)
-    state: Arrays | None = None
-    changed: np.ndarray | None = None
+LaneKey = tuple[str, int]
+"""The hash of a cell or of its source, and a seed."""
 
 
 def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:20]
 
 
-def describe(node: Any) -> Any:
-    """All that a tree of settings holds, as JSON values, with arrays as their hashes."""
-    if isinstance(node, PyTree):
-        fields = {
-            field.name: describe(getattr(node, field.name)) for field in fields_of(type(node))
-        }
-        return {type(node).__qualname__: fields}
-    if isinstance(node, dict):
-        return {str(key): describe(value) for key, value in node.items()}
-    if isinstance(node, tuple | list):
-        return [describe(item) for item in node]
-    if hasattr(node, "dtype"):
-        array = np.asarray(node)
-        return [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
-    # A function or other object has no stable text; the digest of the traced code covers it.
-    return node if node is None or isinstance(node, int | float | str) else type(node).__qualname__
+@dataclasses.dataclass
+class Record:
+    """Lanes that are at the same episode. Each array leads with an axis over them.
 
+    Attributes:
+        checkpoints: All that they are to be scored at. The last is their episode budget.
+        platform, width: What they ran on, which can change a run's bits.
+        scores: A column for each checkpoint passed.
+    """
 
-class CellStore:
-    """One cell's files. With no folder, it keeps nothing."""
-
-    def __init__(self, folder: Path | None, plan: str) -> None:
-        self.folder, self.plan = folder, plan
-        self._files = collections.defaultdict(list)
-        for path in sorted(folder.glob("*.safetensors")) if folder else ():
-            self._files[path.name.partition(".")[0]].append(path)
+    lanes: list[LaneKey]
+    checkpoints: list[int]
+    platform: str
+    width: int
+    capacity: int
+    episode: int
+    versions: dict[str, str]
+    scores: Arrays
+    state: dict[str, Any]
+    changed: Any = None
 
     @property
-    def is_empty(self) -> bool:
-        return not self._files
+    def finished(self) -> bool:
+        return self.episode == self.checkpoints[-1]
 
-    def width(self, platform: str) -> int | None:
-        """The batch width that this cell first ran at."""
-        return self._description().get("batch_width", {}).get(platform)
+    @property
+    def header(self) -> dict[str, Any]:
+        """All but the lanes and their arrays."""
+        names = "checkpoints", "platform", "width", "capacity", "episode", "versions"
+        scored = self.scores["episode"][0].tolist()
+        return {name: getattr(self, name) for name in names} | {"scored": scored}
 
-    def create(self, resolved: dict[str, Any], platform: str, width: int) -> None:
-        if self.folder and self.width(platform) is None:
-            widths = self._description().get("batch_width", {}) | {platform: width}
-            content = {"format": storage.FORMAT_VERSION, **resolved, "batch_width": widths}
-            storage.make_folder(self.folder)
-            storage.write_atomically(self.folder / "cell.json", json.dumps(content).encode())
+    def arrays(self) -> Arrays:
+        """By their names in a file, on the host, without the lanes that only fill the width."""
+        named = {f"state{name}": array for name, array in self.state.items()}
+        named |= {f"score.{name}": column for name, column in self.scores.items()}
+        named |= {} if self.changed is None else {"changed": self.changed}
+        return {name: np.asarray(array)[: len(self.lanes)] for name, array in named.items()}
 
-    def checkpoints_to_continue(self, spaced: np.ndarray) -> np.ndarray:
+    def take(self, rows: Sequence[int]) -> "Record":
+        scores, state, changed = jax.tree.map(
+            lambda x: np.asarray(x)[list(rows)], (self.scores, self.state, self.changed)
+        )
+        lanes = [self.lanes[row] for row in rows]
+        return dataclasses.replace(self, lanes=lanes, scores=scores, state=state, changed=changed)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    """A file and its header, which is read without its arrays."""
+
+    path: Path
+    header: dict[str, Any]
+
+
+class Shelf:
+    """One folder of files, each of which lists its lanes. With no folder, it keeps nothing."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder, self.load = folder, functools.lru_cache(2)(self._load)
+        self.places: dict[LaneKey, list[tuple[Entry, int]]] = collections.defaultdict(list)
+        for path in sorted(folder.glob("*.safetensors")) if folder else ():
+            try:
+                self._list(Entry(path, storage.load_header(path)))
+            except (storage.DamagedFileError, KeyError):
+                continue
+
+    def path_for(self, lanes: Sequence[LaneKey], name: Any = None) -> Path | None:
+        return self.folder and self.folder / f"{digest([lanes, name])}.safetensors"
+
+    def save(
+        self, lanes: Sequence[LaneKey], arrays: Arrays, header: dict[str, Any], name: Any = None
+    ) -> Entry | None:
+        if not self.folder or not (path := self.path_for(lanes, name)):
+            return None
+        storage.make_folder(self.folder)
+        storage.save(path, arrays, header := header | {"lanes": lanes})
+        return Entry(path, header)
+
+    def keep(self, lanes: Sequence[LaneKey], arrays: Arrays) -> None:
+        """Save these lanes, and list them for this process too."""
+        if entry := self.save(lanes, arrays, {}):
+            self._list(entry)
+
+    def _list(self, entry: Entry) -> None:
+        for row, (key, seed) in enumerate(entry.header["lanes"]):
+            self.places[key, seed].append((entry, row))
+
+    def _load(self, entry: Entry) -> tuple[Arrays, dict[str, Any]] | None:
+        """None for a damaged file, whose lanes are then computed again."""
+        try:
+            return storage.load(entry.path)
+        except storage.DamagedFileError:
+            return None
+
+
+class RunStore(Shelf):
+    """The shelf of runs."""
+
+    def __init__(self, folder: Path | None) -> None:
+        super().__init__(folder)
+        self._serves = functools.cache(self._can_serve)
+
+    def record(self, entry: Entry) -> Record | None:
+        if (content := self.load(entry)) is None:
+            return None
+        arrays, header = content
+        fields = {x: header[x] for x in header.keys() - {"format", "lanes", "scored"}}
+        return Record(
+            [(key, seed) for key, seed in header["lanes"]],
+            **fields,
+            scores=storage.section(arrays, "score."),
+            state=storage.section(arrays, "state"),
+            changed=arrays.get("changed"),
+        )
+
+    def finished(self, entry: Entry, rows: Sequence[int]) -> Record:
+        """These lanes' scores, without their states."""
+        if (record := self.record(entry)) is None:
+            raise UserError(f"{entry.path} changed during the sweep. Run the same command again.")
+        return dataclasses.replace(record, state={}).take(rows)
+
+    def write(self, records: Sequence[Record]) -> None:
+        """As few files as their shapes allow. Each one's snapshot is then removed."""
+        groups = collections.defaultdict(list)
+        for record in records:
+            arrays = record.arrays()
+            shapes = [(name, x.shape[1:], x.dtype.str) for name, x in arrays.items()]
+            groups[digest([record.header, shapes])].append((record, arrays))
+        for name, group in groups.items():
+            lanes = [lane for record, _ in group for lane in record.lanes]
+            arrays = jax.tree.map(lambda *parts: np.concatenate(parts), *(x for _, x in group))
+            self.save(lanes, arrays, group[0][0].header, name)
+        for record in records:
+            if snapshot := self.path_for(record.lanes, record.checkpoints):
+                snapshot.unlink(missing_ok=True)
+
+    def snapshot(self, record: Record) -> None:
+        self.save(record.lanes, record.arrays(), record.header, record.checkpoints)
+
+    def checkpoints_to_continue(self, lane: LaneKey, spaced: np.ndarray) -> np.ndarray:
         """Spaced checkpoints, moved onto those of a shorter stored run so that it can go on."""
-        own = (path for paths in self._files.values() for path in paths if self._is_own(path))
-        if record := next(filter(None, map(_read, own)), None):
-            return np.array(record.checkpoints)
-        records = filter(None, map(_read, next(iter(self._files.values()), [])))
-        shorter = [record for record in records if record.scores and record.episode < spaced[-1]]
-        if not shorter:
-            return spaced
-        record = max(shorter, key=lambda record: record.episode)
-        stored = record.scores["episode"]
-        if not len(stored):
-            return spaced
-        after = np.searchsorted(stored, spaced).clip(max=len(stored) - 1)
-        before = (after - 1).clip(0)
-        nearest = stored[np.where(spaced - stored[before] <= stored[after] - spaced, before, after)]
-        moved = np.where(spaced <= record.episode, nearest, spaced)
-        near_enough = np.abs(moved - spaced).max() <= spaced[0] / 2
-        return moved if near_enough and (np.diff(moved) > 0).all() else spaced
 
-    def load(self, seed: int, checkpoints: tuple[int, ...]) -> Record | None:
-        """The furthest stored run of this seed that can go on to give every checkpoint."""
+        def near_enough(moved: np.ndarray) -> bool:
+            if moved.shape != spaced.shape or moved[-1] != spaced[-1]:
+                return False
+            return bool(np.abs(moved - spaced).max() <= spaced[0] / 2 and all(np.diff(moved) > 0))
 
-        def usable(record: Record) -> bool:
-            passed = [at for at in checkpoints if at <= record.episode]
-            return record.episode <= checkpoints[-1] and set(passed) <= set(
-                record.scores["episode"]
-            )
+        headers = [entry.header for entry, _ in self.places.get(lane, ())]
+        tried = [np.array(header["checkpoints"]) for header in headers]
+        tried.sort(key=lambda moved: not np.array_equal(moved, spaced))
+        shorter = [x for x in headers if x["scored"] and x["episode"] < spaced[-1]]
+        if header := max(shorter, key=lambda header: header["episode"], default=None):
+            stored = np.array(header["scored"])
+            after = np.searchsorted(stored, spaced).clip(max=len(stored) - 1)
+            before = (after - 1).clip(0)
+            nearer = np.where(spaced - stored[before] <= stored[after] - spaced, before, after)
+            tried.append(np.where(spaced <= header["episode"], stored[nearer], spaced))
+        return next(filter(near_enough, tried), spaced)
 
-        records = filter(usable, filter(None, map(_read, self._files.get(str(seed), []))))
-        record = max(records, key=lambda record: record.episode, default=None)
-        return record and dataclasses.replace(record, checkpoints=checkpoints)
+    def furthest(self, lane: LaneKey, checkpoints: tuple[int, ...]) -> tuple[Entry, int] | None:
+        """The furthest sound run of this lane that can go on to give every checkpoint."""
+        places = sorted(self.places.get(lane, ()), key=lambda place: -place[0].header["episode"])
+        return next((place for place in places if self._serves(place[0], checkpoints)), None)
 
-    def save(self, seed: int, record: Record) -> None:
-        if not self.folder or record.state is None:
-            return
-        path = self.folder / f"{seed}.{self.plan}.safetensors"
-        if record.episode < record.checkpoints[-1]:
-            stored = _read(path)
-            if stored and stored.episode > record.episode:  # another process is further on
-                return
-        arrays = {f"state{name}": array for name, array in record.state.items()}
-        arrays |= {f"score.{name}": column for name, column in record.scores.items()}
-        if record.changed is not None:
-            arrays["changed"] = record.changed
-        header = {name: getattr(record, name) for name in ("checkpoints", "capacity", "episode")}
-        storage.save(path, arrays, header)
-
-    def _is_own(self, path: Path) -> bool:
-        return path.name.split(".")[1] == self.plan
-
-    def _description(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads((self.folder / "cell.json").read_bytes()) if self.folder else {}
-        return {}
-
-
-def _read(path: Path) -> Record | None:
-    """None for a damaged file, whose run is then computed again."""
-    try:
-        arrays, header = storage.load(path)
-    except storage.DamagedFileError:
-        return None
-
-    del header["format"]
-
-    def section(prefix: str) -> Arrays:
-        return {name[len(prefix) :]: x for name, x in arrays.items() if name.startswith(prefix)}
-
-    return Record(
-        **header, scores=section("score."), state=section("state"), changed=arrays.get("changed")
-    )
+    def _can_serve(self, entry: Entry, checkpoints: tuple[int, ...]) -> bool:
+        episode, scored = entry.header["episode"], set(entry.header["scored"])
+        passed = {at for at in checkpoints if at <= episode}
+        return episode <= checkpoints[-1] and passed <= scored and self.load(entry) is not None

@@ -1,126 +1,130 @@
-"""Where jobs run: threads on this machine's cores or devices, or a Dask cluster."""
+"""Where jobs run: this machine's cores and accelerators, or a Dask cluster."""
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import importlib.metadata
 import os
-import queue
+import platform
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 import jax
+import numpy as np
 import threadpoolctl
 
 from jaxrl_transfer.core.errors import UserError, missing_extra
 from jaxrl_transfer.core.runtime import tune_cpu
-from jaxrl_transfer.sweep.program import Job, Outcome, work
+from jaxrl_transfer.sweep import jobs
+from jaxrl_transfer.sweep.program import forget_traces, program_for
+from jaxrl_transfer.sweep.tracing import Variant
 
 _LIBRARIES = ("jaxrl-transfer", "jax", "jaxlib", "flax", "optax", "numpy", "pandas")
+_MUST_MATCH = ("jaxrl-transfer", "jax", "jaxlib")
 
 
 @dataclasses.dataclass(frozen=True)
-class Machine:
-    """Attributes:
-    memory: Bytes that its programs may use: each device's on an accelerator, else the host's.
+class Pool:
+    """Devices of one kind.
+
+    Attributes:
+        platform: As in `Variant`.
+        slots: How many jobs they run at once.
+        memory: Bytes that programs may use: each device's on an accelerator, else the host's.
     """
 
     platform: str
     devices: list[str]
-    cores: int
+    slots: int
     memory: int
-    versions: dict[str, str]
 
-    @classmethod
-    def here(cls) -> "Machine":
-        tune_cpu()
-        devices = jax.local_devices()
-        host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
-            host = min(host, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        # A cluster's scheduler grants cores by affinity, which macOS does not have.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return cls(
-            devices[0].platform,
-            [device.device_kind for device in devices],
-            cores or 1,
-            (devices[0].memory_stats() or {}).get("bytes_limit", host),
-            {name: importlib.metadata.version(name) for name in _LIBRARIES},
-        )
+    @property
+    def name(self) -> str:
+        count = f"{self.slots} x " if self.slots > 1 else ""
+        cores = f"{self.slots} CPU core{'s' * (self.slots > 1)}"
+        return cores if self.platform == "cpu" else f"{count}{self.devices[0]}"
+
+
+def local_pools() -> list[Pool]:
+    """JAX's default devices first, then the CPU if that is another kind."""
+    tune_cpu()
+    pools = []
+    for name in dict.fromkeys([jax.export.default_export_platform(), "cpu"]):
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+            devices = jax.local_devices(backend=name)
+            slots = max(len(devices), _cores() if name == "cpu" else 1)
+            memory = (devices[0].memory_stats() or {}).get("bytes_limit") or _host_memory()
+            pools.append(Pool(name, [device.device_kind for device in devices], slots, memory))
+    return pools
+
+
+def local_versions() -> dict[str, str]:
+    libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {"python": platform.python_version(), **libraries}
 
 
 class Workers(Protocol):
     """Attributes:
     call_seconds: How long one job should take: long beside its overhead, short beside a minute.
+    share_memory: Whether all jobs on a CPU draw on one machine's memory.
     """
 
-    machine: Machine
+    pools: list[Pool]
+    versions: dict[str, str]
     call_seconds: float
+    share_memory: bool
 
-    def count(self) -> int:
-        """How many jobs can run at once, now."""
+    def slots(self, pool: Pool) -> int:
+        """How many batches to have under way there, now."""
 
-    def limit(self, job_bytes: int) -> None:
-        """Run no more jobs of this size at once than memory holds."""
+    def place(self, leaves: list[np.ndarray], platform: str, slot: int) -> list[Any]:
+        """A batch's inputs, where its jobs will find them."""
 
-    def submit(self, job: Job) -> concurrent.futures.Future[Outcome]: ...
+    def run(
+        self, job: Callable[..., Any], slot: int, leaves: list[Any], variant: Variant, *more: Any
+    ) -> Any:
+        """`job(device, leaves, variant, *more)`. It blocks, so each batch has a thread."""
 
-    def outcome(self, future: concurrent.futures.Future[Outcome]) -> Outcome: ...
-
-    def close(self) -> None:
-        """Stop without waiting for running jobs."""
+    def close(self) -> None: ...
 
 
 class LocalWorkers:
-    """A thread for each core or accelerator. Compiled code runs without Python's lock."""
+    """Jobs run on the calling thread. Compiled code runs without Python's lock."""
 
-    call_seconds = 1.0
+    call_seconds, share_memory = 1.0, True
 
     def __init__(self) -> None:
-        self.machine = machine = Machine.here()
-        on_cpu = machine.platform == "cpu"
-        self._resize(max(len(machine.devices), machine.cores if on_cpu else 1))
+        self.pools, self.versions = local_pools(), local_versions()
+        self._devices = {p.platform: jax.local_devices(backend=p.platform) for p in self.pools}
         # Every core has a job, so the threads of the LAPACK that JAX calls would only fight them.
         importlib.import_module("scipy.linalg")  # which loads it
         self._lapack_limit = threadpoolctl.threadpool_limits(1, "blas")
 
-    def count(self) -> int:
-        return self._count
+    def slots(self, pool: Pool) -> int:
+        # One more on a CPU, since a batch may be waiting for another's compile or source data.
+        return pool.slots + (pool.platform == "cpu" and pool.slots > 1)
 
-    def limit(self, job_bytes: int) -> None:
-        if self.machine.platform == "cpu":
-            self._resize(max(1, min(self._count, self.machine.memory // (2 * job_bytes))))
+    def place(self, leaves: list[np.ndarray], platform: str, slot: int) -> list[Any]:
+        return leaves if platform == "cpu" else jax.device_put(leaves, self._device(platform, slot))
 
-    def submit(self, job: Job) -> concurrent.futures.Future[Outcome]:
-        return self._threads.submit(self._work, job)
-
-    def outcome(self, future: concurrent.futures.Future[Outcome]) -> Outcome:
-        return future.result()
+    def run(
+        self, job: Callable[..., Any], slot: int, leaves: list[Any], variant: Variant, *more: Any
+    ) -> Any:
+        return job(self._device(variant.platform, slot), leaves, variant, *more)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
         self._lapack_limit.restore_original_limits()
 
-    def _resize(self, count: int) -> None:
-        self._count = count
-        self._threads = concurrent.futures.ThreadPoolExecutor(count)
-        self._free_devices: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for thread in range(count):
-            self._free_devices.put(thread % len(self.machine.devices))
-
-    def _work(self, job: Job) -> Outcome:
-        device = self._free_devices.get()
-        try:
-            return work(job, device)
-        finally:
-            self._free_devices.put(device)
+    def _device(self, platform: str, slot: int) -> Any:
+        return self._devices[platform][slot % len(self._devices[platform])]
 
 
 class DaskWorkers:
-    """An existing cluster. Jobs carry their own inputs and state, so no file system is shared."""
+    """An existing cluster. Jobs carry their own state, so no file system is shared."""
 
-    call_seconds = 10.0
+    call_seconds, share_memory = 10.0, False
+    LEAST_SHARED_BYTES = 2**12
 
     def __init__(self, address: str) -> None:
         try:
@@ -133,37 +137,98 @@ class DaskWorkers:
             self._client: Any = distributed.Client(address, timeout=10, set_as_default=False)
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot reach a Dask scheduler at {address}: {error}") from None
-        self._executor = self._client.get_executor(pure=False)
-        self._counted = -float("inf"), 1
-        self.machine = self.outcome(self._executor.submit(Machine.here))
-        theirs, ours = (m.versions["jaxrl-transfer"] for m in (self.machine, Machine.here()))
-        if theirs != ours:
+        self._counted, self._ours = (-float("inf"), 1), local_versions()
+        self._shared: dict[int, tuple[np.ndarray, Any]] = {}
+        try:
+            pool, self.versions = self._call(_describe_worker, self._ours)
+        except UserError:
             self.close()
-            raise UserError(f"The workers have jaxrl-transfer {theirs}, and this machine {ours}.")
+            raise
+        self.pools = [dataclasses.replace(pool, slots=self._threads())]
 
-    def count(self) -> int:
+    def slots(self, pool: Pool) -> int:
+        return 2 * self._threads()  # so that no worker waits for this machine
+
+    def place(self, leaves: list[np.ndarray], platform: str, slot: int) -> list[Any]:
+        return [self._share(x) if x.nbytes >= self.LEAST_SHARED_BYTES else x for x in leaves]
+
+    def run(
+        self, job: Callable[..., Any], slot: int, leaves: list[Any], variant: Variant, *more: Any
+    ) -> Any:
+        content = job, self._ours, _code(job, variant), variant, more
+        return self._call(_run_remotely, _Job(*content), leaves)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _share(self, array: np.ndarray) -> Any:
+        """A task, and not scattered data, so that it outlives the worker that holds it."""
+        if id(array) not in self._shared:
+            self._shared[id(array)] = array, self._client.submit(np.asarray, array, pure=False)
+        return self._shared[id(array)][1]
+
+    def _threads(self) -> int:
         if time.monotonic() - self._counted[0] > self.call_seconds:  # workers come and go
             self._counted = time.monotonic(), max(1, sum(self._client.nthreads().values()))
         return self._counted[1]
 
-    def limit(self, job_bytes: int) -> None:
-        """The cluster's owner sets its threads and memory."""
-
-    def submit(self, job: Job) -> concurrent.futures.Future[Outcome]:
-        return self._executor.submit(_work_remotely, job)
-
-    def outcome(self, future: concurrent.futures.Future[Any]) -> Any:
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return future.result()
+            return self._client.submit(function, *arguments, pure=False).result()
+        except UserError:
+            raise
         except Exception as error:  # Dask has many ways to fail, and the traceback is far away
             raise UserError(
                 f"A job failed on the cluster: {error!r}. Run the same command to go on."
             ) from error
 
-    def close(self) -> None:
-        self._client.close()
+
+class _Job:
+    """Not a dataclass or a tuple, which Dask would search for futures, leaf by leaf."""
+
+    def __init__(self, *content: Any) -> None:
+        self.content = content
 
 
-def _work_remotely(job: Job) -> Outcome:
+def _describe_worker(expected: dict[str, str]) -> tuple[Pool, dict[str, str]]:
+    return local_pools()[0], _checked_versions(expected)
+
+
+def _checked_versions(expected: dict[str, str]) -> dict[str, str]:
+    found = local_versions()
+    for name in _MUST_MATCH:
+        if found[name] != expected[name]:
+            raise UserError(
+                f"A worker has {name} {found[name]}, and this machine {expected[name]}. "
+                "Install the same on both."
+            )
+    return found
+
+
+def _code(job: Callable[..., Any], variant: Variant) -> str | None:
+    program = program_for(Variant(variant.signature))
+    return program.source_identity[0] if job is jobs.collect else program.facts.code
+
+
+def _run_remotely(job: _Job, leaves: list[Any]) -> Any:
+    function, versions, code, variant, more = job.content
     tune_cpu()
-    return work(job)
+    _checked_versions(versions)  # of every job, since workers may join at any time
+
+    if _code(function, variant) != code:
+        forget_traces()
+        if _code(function, variant) != code:
+            raise UserError("A worker has another version of the code of this sweep. Restart it.")
+    return function(jax.local_devices()[0], leaves, variant, *more)
+
+
+def _cores() -> int:
+    # A cluster's scheduler grants cores by affinity, which macOS does not have.
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _host_memory() -> int:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
