@@ -4,6 +4,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from jaxrl_transfer.ops.alignment import aligned_labels, lemma_radii, residuals
+from jaxrl_transfer.ops.confidence import confidence_radius, robust_backup
 from jaxrl_transfer.ops.density_ratio import (
     classifier,
     effective_sample_size,
@@ -42,6 +43,7 @@ __all__ = [
     "aligned_labels",
     "backward_induction",
     "classifier",
+    "confidence_radius",
     "confidence_rates",
     "effective_sample_size",
     "evaluate_policy",
@@ -54,6 +56,7 @@ __all__ = [
     "matching_weights",
     "nystrom_map",
     "residuals",
+    "robust_backup",
     "shift_test",
     "shrunk_ratio",
     "total_variation",
