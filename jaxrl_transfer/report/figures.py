@@ -2,198 +2,298 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
 from jaxrl_transfer.report import statistics
+from jaxrl_transfer.report.layout import STYLE as STYLE
+from jaxrl_transfer.report.layout import Sheets, wrapped
 from jaxrl_transfer.report.results import Results
-from jaxrl_transfer.report.statistics import arm_name, grouped
+from jaxrl_transfer.report.scores import LABELS, LOSSES
+from jaxrl_transfer.report.statistics import arm_name, format_value, grouped, short_key
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Past it, markers differ.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 MARKERS = ("", "s", "^", "D")
 DASHES = ("-", "--", ":", "-.")
-MOST_PANELS = 20
-LABELS = {
-    "episode": "target episodes",
-    "samples": "target samples",
-    "regret": "cumulative regret",
-    "gap": "optimality gap",
-    "gap_percent": "optimality gap, % of optimum",
-    "return": "training return",
-    "value": "value of recommended policy",
-}
-STYLE: Any = {
-    "text.parse_math": False,  # a label with dollar signs stays text
-    "axes.formatter.use_mathtext": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlesize": "medium",
-    "axes.titley": 1.0,  # placing a title by itself measures every tick label again
-    "figure.autolayout": False,
-    "figure.constrained_layout.use": False,
-    "figure.dpi": 150,
-    "savefig.dpi": 150,
-    "font.size": 9,
-    "pdf.fonttype": 42,  # TrueType, which publishers ask for
-}
+"""A learner with more settings than these has its best one named, and the rest drawn faint."""
+MOST_PANELS, MOST_NAMES = 30, 40
 
 
 @dataclasses.dataclass
 class Chart:
     name: str
     caption: str
-    figure: Figure
+    figures: list[Figure]
+
+
+@dataclasses.dataclass
+class Line:
+    """One setting of one learner, in one panel. `style` is None if it is drawn faint."""
+
+    rows: pd.DataFrame
+    colour: str
+    style: dict[str, Any] | None
+
+
+@dataclasses.dataclass
+class Panels:
+    titles: list[str]
+    lines: list[list[Line]]
+    legend: dict[str, Any]
+    note: str
 
 
 class Charts:
-    """Draws each figure of one sweep. Use it inside `matplotlib.rc_context(STYLE)`."""
+    """Draws each figure of one sweep. Use it inside `matplotlib.rc_context(STYLE)`.
 
-    def __init__(self, results: Results) -> None:
-        self.results, self.settings = results, results.description["config"]["report"]
-        self.keys, self.shared = results.cell_keys, results.shared_keys
+    Args:
+        metric: The score that learners are compared on.
+    """
+
+    def __init__(self, results: Results, curves: pd.DataFrame, metric: str) -> None:
+        self.results, self.curves, self.metric = results, curves, metric
+        self.settings = results.description["config"]["report"]
         self.labels = list(results.description["config"]["learners"])
-        curves = results.curves
-        self.curves = curves.assign(gap_percent=100 * curves["gap"] / curves["optimal_value"].abs())
-        scored = [name for name in self.settings["metrics"] if self.curves[name].notna().any()]
-        self.metrics = scored or ["value"]
+        self.keys, self.shared = results.cell_keys, results.shared_keys
+        self.own = [key for key in self.keys if key not in self.shared]
+        final = statistics.final_rows(curves, self.keys)
+        self.final = statistics.mean_interval(final, self.keys, metric).reset_index()
+        self.best = self._best_settings()
 
-    def learning_curves(self) -> Iterator[Chart]:
-        for metric in self.metrics:
-            figure, note = self._curves(self.curves, self.keys, metric, LABELS[metric])
-            caption = f"{LABELS[metric].capitalize()}: mean and 95% band over seeds.{note}"
-            yield Chart(f"curves-{metric}", caption, figure)
+    def learning_curve(self, metric: str) -> Chart:
+        sheets, panels = self._curves(self.curves, metric)
+        caption = f"{LABELS[metric].capitalize()}: mean and 95% band over seeds.{panels.note}"
+        figures = sheets.finish(LABELS[self.settings["x"]], LABELS[metric], panels.legend)
+        return Chart(f"curves-{metric}", caption, figures)
 
-    def differences(self, paired: pd.DataFrame) -> Chart:
-        label = f"{LABELS[self.metrics[0]]} minus baseline's"
-        keys = [*self.keys, "versus"] if paired["versus"].nunique() > 1 else self.keys
-        figure, note = self._curves(paired, keys, "difference", label)
-        for axes in figure.axes:
-            axes.axhline(0, color="0.4", linewidth=0.8)
-        return Chart("paired", f"Difference from the baseline, paired by seed.{note}", figure)
+    def differences(self, paired: pd.DataFrame, baseline: str) -> Chart:
+        versus = arm_name(self.best[baseline])
+        versus = versus if (paired["versus"] == versus).any() else paired["versus"].iloc[0]
+        sheets, panels = self._curves(paired[paired["versus"] == versus], "difference")
+        for axes in sheets.axes:
+            axes.axhline(0, color="0.4", linewidth=0.6)
+        label = f"{LABELS[self.metric]} minus baseline's"
+        caption = f"Difference in {LABELS[self.metric]} from {versus}, paired by seed.{panels.note}"
+        figures = sheets.finish(LABELS[self.settings["x"]], label, panels.legend)
+        return Chart("paired", caption, figures)
 
     def grid_axes(self) -> Iterator[Chart]:
         """The final score against each grid key."""
-        metric = self.metrics[0]
-        final = statistics.final_rows(self.curves, self.keys)
-        means = statistics.mean_interval(final, self.keys, metric).reset_index()
+        label = f"final {LABELS[self.metric]}"
         for number, key in enumerate(self.keys[1:], 1):
-            values = means[key].dropna().unique()
+            values = self.final[key].dropna().unique()
             if len(values) < 2:
                 continue
-            panels = [other for other in self.shared if other != key]
-            lines = [other for other in self.keys if other != key and other not in panels]
-            figure, note, drawn = self._panels(means, panels, lines)
-            numeric = means[key].dtype.kind in "if"
-            for axes, arms in drawn:
-                for rank, (rows, style) in enumerate(arms):
-                    if rows[key].isna().all():  # another learner's key: a level to compare with
-                        axes.axhline(rows[metric].iloc[0], **style)
-                        continue
-                    rows = rows.sort_values(key) if numeric else rows
-                    offset = 0.7 * ((rank + 0.5) / len(arms) - 0.5)
-                    x = rows[key] if numeric else pd.Index(values).get_indexer(rows[key]) + offset
-                    style |= {"marker": style["marker"] or "o"} | (
-                        {} if numeric else {"linestyle": ""}
-                    )
-                    axes.errorbar(x, rows[metric], rows[f"{metric}_high"] - rows[metric], **style)
-                if not numeric:
-                    axes.set_xticks(range(len(values)), map(str, values), rotation=40, ha="right")
-                elif values.min() > 0 and values.max() >= 30 * values.min():
-                    _log_scale(axes.xaxis)
-                if metric == "regret" and means[metric].max() > 30 * means[metric].median() > 0:
-                    axes.set_yscale("symlog")
-                    axes.set_ylim(-0.5, 2 * means[metric].max())
-                    axes.yaxis.set_major_formatter("{x:g}")
-            if not numeric and len(drawn) == 1:
-                figure.set_figwidth(min(14, max(6.4, 0.6 * len(values))))
-            _finish(figure, key, f"final {LABELS[metric]}")
-            caption = f"Final {LABELS[metric]} against {key}, with 95% intervals.{note}"
-            yield Chart(f"grid-{number}", caption, figure)
+            panels = self._panels(self.final, without=key)
+            if self.final[key].dtype.kind in "if":
+                sheets = Sheets(panels.titles)
+                for axes, lines in zip(sheets.axes, panels.lines, strict=True):
+                    self._against_numbers(axes, lines, key, values)
+                figures = sheets.finish(short_key(key), label, panels.legend)
+            else:
+                names = pd.Index(_spread(list(values), MOST_NAMES))
+                if len(names) < len(values):
+                    panels.note += f" Shows {len(names)} of {len(values)} values, evenly spaced."
+                row = min(0.1 + 0.04 * len(panels.legend), 0.4, 6.5 / len(names))
+                sheets = Sheets(panels.titles, height=row * len(names))
+                for axes, lines in zip(sheets.axes, panels.lines, strict=True):
+                    self._against_names(axes, lines, key, names, row)
+                figures = sheets.finish(label, "", _as_dots(panels.legend))
+            caption = f"{label.capitalize()} against {key}, with 95% intervals.{panels.note}"
+            yield Chart(f"grid-{number}", caption, figures)
+
+    def across_cases(self, table: pd.DataFrame, versus: str | None) -> Chart:
+        shown = table.nlargest(MOST_NAMES // 2, "iqm").sort_index()
+        names = [arm_name(row) for row in shown[self.own].to_dict("records")]
+        titles = {"iqm": "IQM of normalised score (1 is best)"}
+        titles |= {"improvement": f"probability of improvement over {versus}"} if versus else {}
+        row = 0.28 if max(map(len, names)) > 22 else 0.17
+        sheets = Sheets(list(titles.values()), height=row * len(names))
+        colours, place = [*map(self._colour, shown["learner"])], np.arange(len(names))
+        for axes, column in zip(sheets.axes, titles, strict=True):
+            ends = shown[f"{column}_low"], shown[f"{column}_high"]
+            axes.hlines(place, *ends, colors=colours, linewidth=5, alpha=0.4)
+            axes.scatter(shown[column], place, 40, colours, marker="|", clip_on=False)
+            _name_rows(axes, names, row)
+        if versus:
+            sheets.axes[1].axvline(0.5, color="0.4", linewidth=0.6)
+            sheets.axes[1].set_xlim(0, 1)
+        caption = f"{LABELS[self.metric].capitalize()} over all cases, with 95% intervals."
+        caption += f" Shows the best {len(shown)} of {len(table)}." * (len(shown) < len(table))
+        return Chart("across-cases", caption, sheets.finish("", "", {}))
+
+    def tuning(self, trials: pd.DataFrame, tuning: dict[str, Any]) -> Chart | None:
+        """Each trial's mean score against each setting that had a choice."""
+        tuned = [
+            (label, key)
+            for label, learner in tuning["learners"].items()
+            for key, values in learner["candidates"].items()
+            if len(values) > 1
+        ]
+        if not tuned:
+            return None
+        named = any(trials[key].dtype.kind not in "if" for _, key in tuned)  # names need the width
+        sheets = Sheets(
+            [f"{label}: {short_key(key)}" for label, key in tuned], 1 if named else None
+        )
+        cases = [key for key in self.keys if key in trials]
+        scaled = bool((grouped(trials[cases].drop_duplicates(), ["learner"]).size() > 1).any())
+        for axes, (label, key) in zip(sheets.axes, tuned, strict=True):
+            learner, runs = tuning["learners"][label], trials[trials["learner"] == label]
+            means = statistics.trial_scores(runs, list(learner["candidates"]), cases, scaled)
+            _draw_trials(axes, means, key, learner["winner"], tuning["metric"], self._colour(label))
+        legend = {
+            "trial": Line2D([], [], color="0.3", marker="o", markersize=2.5, alpha=0.5, ls=""),
+            "best at this value": Line2D([], [], color="0.3", linewidth=1),
+            "winner": Line2D([], [], color="black", marker="*", markersize=7, ls=""),
+        }
+        label = LABELS[tuning["metric"]] + ", scaled" * scaled
+        caption = (
+            f"Tuning: each trial's mean {LABELS[tuning['metric']]} on the tuning seeds, against "
+            "each setting. A trial with a failed run is not drawn."
+        )
+        if scaled:
+            caption += " In each case, a learner's trials are scaled from 0, the lowest, to 1."
+        return Chart("tuning", caption, sheets.finish("setting", label, legend))
 
     def shift_map(self) -> Chart:
         cells = list(grouped(self.results.pairs, self.keys))
-        figure = _figure(len(cells), height=3.4, lone_width=5)
-        for axes, (coordinates, pairs) in zip(figure.axes, cells, strict=True):
-            tiles = _draw_pairs(axes, pairs)
-            axes.set_title(arm_name(dict(zip(self.keys, coordinates, strict=True))), wrap=True)
-        figure.colorbar(tiles, ax=figure.axes, shrink=0.8, label="belief that the pair changed")
+        sheets = Sheets([arm_name(dict(zip(self.keys, at, strict=True))) for at, _ in cells])
+        names = {
+            _draw_pairs(axes, pairs) for axes, (_, pairs) in zip(sheets.axes, cells, strict=True)
+        }
+        x_label, y_label = (" or ".join(each) for each in zip(*sorted(names), strict=True))
+        legend: dict[str, Any] = {
+            name: Patch(facecolor=colormaps["Blues"](belief), edgecolor="0.75", linewidth=0.4)
+            for name, belief in (("belief 0", 0.0), ("0.5", 0.5), ("1", 1.0))
+        }
+        legend["differs"] = Line2D([], [], color=COLOURS[4], marker="o", markersize=3, ls="")
         caption = (
-            "Pairs that each learner found to have changed, at the end of the first seed's run. "
+            "Each learner's belief that each pair changed, at the end of the first seed's run. "
             "On a grid, each cell has a strip for each action, from action 0 at the left. "
             "A dot marks a pair that really differs from every source."
         )
-        return Chart("shift-map", caption, figure)
+        return Chart("shift-map", caption, sheets.finish(x_label, y_label, legend))
 
-    def _curves(
-        self, table: pd.DataFrame, keys: list[str], metric: str, label: str
-    ) -> tuple[Figure, str]:
-        x, by = self.settings["x"], [*keys, "episode"]
+    def _curves(self, table: pd.DataFrame, metric: str) -> tuple[Sheets, Panels]:
+        x, by = self.settings["x"], [*self.keys, "episode"]
         means = statistics.mean_interval(table, by, metric)
-        means["samples"] = grouped(table, by)["samples"].mean().to_numpy()
-        lines = [key for key in keys if key not in self.shared]
-        figure, note, drawn = self._panels(means.reset_index(), self.shared, lines)
-        for axes, arms in drawn:
-            for rows, style in arms:
-                lone = {"marker": "o"} if len(rows) == 1 else {"markevery": 0.15}
-                axes.plot(rows[x], rows[metric], **(style | lone))
-                band = rows[f"{metric}_low"], rows[f"{metric}_high"]
-                if metric in ("gap", "gap_percent", "regret"):  # never negative
-                    band = band[0].clip(0), band[1]
-                axes.fill_between(rows[x], *band, color=style["color"], alpha=0.18, linewidth=0)
-            if self.settings["log_x"]:
-                _log_scale(axes.xaxis)
-            else:
-                axes.locator_params(axis="x", nbins=5)
-        _finish(figure, LABELS[x], label)
-        return figure, note
+        if x == "samples":
+            means[x] = grouped(table, by)[x].mean().to_numpy()
+        means = means.reset_index()
+        scored = means[metric].notna()
+        panels = self._panels(means[scored] if scored.any() else means)
+        sheets = Sheets(panels.titles)
+        for axes, lines in zip(sheets.axes, panels.lines, strict=True):
+            _draw_faint(axes, lines, x, metric)
+            for line in lines:
+                if line.style is not None:
+                    rows = line.rows
+                    lone = {"marker": "o"} if len(rows) == 1 else {"markevery": 0.15}
+                    axes.plot(*_columns(rows, x, metric), **(line.style | lone))
+                    at, low, high = _columns(rows, x, f"{metric}_low", f"{metric}_high")
+                    axes.fill_between(at, low, high, color=line.colour, alpha=0.18, linewidth=0)
+            if self.settings["log_x"] and scored.any():
+                axes.set_xscale("log")
+        return sheets, panels
 
-    def _panels(
-        self, table: pd.DataFrame, panel_keys: list[str], line_keys: list[str]
-    ) -> tuple[Figure, str, list[tuple[Axes, list[tuple[pd.DataFrame, dict[str, Any]]]]]]:
-        """A panel for each value of `panel_keys`, and in it the rows and style of each line."""
-        panels = list(grouped(table, panel_keys)) if panel_keys else [((), table)]
-        arms = table[line_keys].drop_duplicates()
-        styles = {}
-        for label, variants in arms.groupby("learner", sort=False):
-            index = self.labels.index(label)
-            for dash, variant in zip(
-                DASHES, _spread(variants.to_dict("records"), len(DASHES)), strict=False
-            ):
-                styles[arm_name(variant)] = {
-                    "label": arm_name(variant),
-                    "color": COLOURS[index % len(COLOURS)],
-                    "marker": MARKERS[index // len(COLOURS) % len(MARKERS)],
-                    "markersize": 4,
-                    "linestyle": dash,
-                    "linewidth": 1.5,
-                }
-        shown = _spread(panels, MOST_PANELS)
-        note = ""
-        if len(shown) < len(panels) or len(styles) < len(arms):
-            note = (
-                f" Shows {len(shown)} of {len(panels)} panels and {len(styles)} of {len(arms)} "
-                "lines, evenly spaced; the tables have every cell."
-            )
-        figure, drawn = _figure(len(shown)), []
-        for axes, (coordinates, rows) in zip(figure.axes, shown, strict=True):
-            title = arm_name(dict(zip(panel_keys, coordinates, strict=True)))
-            axes.set_title(title.replace(", ", "\n") if len(title) > 36 else title)
-            axes.grid(alpha=0.25)
-            named = (
-                (arm_name(dict(zip(line_keys, arm, strict=True))), line)
-                for arm, line in grouped(rows, line_keys)
-            )
-            drawn.append(
-                (axes, [(line, dict(styles[name])) for name, line in named if name in styles])
-            )
-        return figure, note, drawn
+    def _against_numbers(self, axes: Axes, lines: list[Line], key: str, values: Any) -> None:
+        metric = self.metric
+        lines = [dataclasses.replace(x, rows=x.rows.sort_values(key)) for x in lines]
+        _draw_faint(axes, lines, key, metric)
+        for line in lines:
+            if line.style is None:
+                continue
+            x, mean, low, high = _columns(line.rows, key, metric, f"{metric}_low", f"{metric}_high")
+            if np.isnan(x).all():  # another learner's key: a level to compare with
+                axes.axhline(mean[0], **line.style)
+            else:
+                style: Any = line.style | {"marker": line.style["marker"] or "o"}
+                axes.plot(x, mean, **style)
+                axes.vlines(x, low, high, color=line.colour, linewidth=0.8)
+        _scale_setting(axes, values)
+        self._scale_regret(axes, "y", lines)
+
+    def _against_names(
+        self, axes: Axes, lines: list[Line], key: str, names: pd.Index, row: float
+    ) -> None:
+        metric, named = self.metric, [line for line in lines if line.style is not None]
+        for rank, line in enumerate(named):
+            assert line.style is not None
+            if line.rows[key].isna().all():
+                axes.axvline(line.rows[metric].iloc[0], **line.style)
+                continue
+            rows = line.rows[line.rows[key].isin(names)]
+            y = names.get_indexer(rows[key]) + 0.7 * ((rank + 0.5) / len(named) - 0.5)
+            mean, low, high = _columns(rows, metric, f"{metric}_low", f"{metric}_high")
+            axes.plot(mean, y, **_dotted(line.style))
+            axes.hlines(y, low, high, color=line.colour, linewidth=0.8)
+        _name_rows(axes, [*map(str, names)], row)
+        self._scale_regret(axes, "x", named)
+
+    def _scale_regret(self, axes: Axes, axis: str, lines: list[Line]) -> None:
+        """In logs, if a few large regrets would flatten the rest."""
+        means = np.concatenate([line.rows[self.metric] for line in lines] or [[]])
+        means = means[means > 0]
+        if self.metric == "regret" and len(means) and means.max() > 30 * np.percentile(means, 25):
+            linear = 10 ** math.floor(math.log10(max(means.min(), means.max() / 1e5)))
+            getattr(axes, f"set_{axis}scale")("symlog", linthresh=linear)
+            getattr(axes, f"set_{axis}lim")(-0.2 * linear, 2 * means.max())
+
+    def _panels(self, table: pd.DataFrame, without: str | None = None) -> Panels:
+        """A panel for each value of the shared keys, and in it a line for each of the others'."""
+        shared, own = ([key for key in keys if key != without] for keys in (self.shared, self.own))
+        styles, legend, note = {}, {}, ""
+        for label, settings in table[own].drop_duplicates().groupby("learner", sort=False):
+            names = [arm_name(row) for row in settings.to_dict("records")]
+            shown = {name: name for name in names}
+            if len(names) > len(DASHES):
+                best = arm_name({key: self.best[label][key] for key in own})
+                shown = {best: best if without in self.own else f"{label}, best of {len(names)}"}
+                note += f" Of {label}'s settings, the best on these seeds is bold: {best}."
+            marker = MARKERS[self.labels.index(label) // len(COLOURS) % len(MARKERS)]
+            for dash, (name, entry) in zip(DASHES, shown.items(), strict=False):
+                style: Any = {"color": self._colour(label), "marker": marker, "markersize": 3}
+                styles[name] = style | {"linestyle": dash, "linewidth": 1.2}
+                legend[entry] = Line2D([], [], **styles[name])
+        every = list(grouped(table, shared)) if shared else [((), table)]
+        if len(panels := _spread(every, MOST_PANELS)) < len(every):
+            note += f" Shows {len(panels)} of {len(every)} panels, evenly spaced."
+
+        def line(at: tuple[Any, ...], rows: pd.DataFrame) -> Line:
+            name = arm_name(dict(zip(own, at, strict=True)))
+            return Line(rows, self._colour(at[0]), styles.get(name))
+
+        titles = [arm_name(dict(zip(shared, at, strict=True))) for at, _ in panels]
+        lines = [[line(*group) for group in grouped(rows, own)] for _, rows in panels]
+        return Panels(titles, lines, legend, note)
+
+    def _best_settings(self) -> dict[str, dict[str, Any]]:
+        """For each learner, its own grid keys' values with the best mean rank over the cases."""
+        ranks = grouped(self.final, ["learner", *self.shared])[self.metric].rank(
+            ascending=self.metric in LOSSES, na_option="bottom"
+        )
+        means = grouped(self.final.assign(rank=ranks), self.own)["rank"].mean().reset_index()
+        best = means.sort_values("rank", kind="stable").drop_duplicates("learner")
+        return {row["learner"]: row for row in best[self.own].to_dict("records")}
+
+    def _colour(self, label: str) -> str:
+        return COLOURS[self.labels.index(label) % len(COLOURS)]
+
+
+def _columns(rows: pd.DataFrame, *names: str) -> list[np.ndarray]:
+    return [rows[name].to_numpy(float) for name in names]
 
 
 def _spread(items: list[Any], most: int) -> list[Any]:
@@ -203,69 +303,93 @@ def _spread(items: list[Any], most: int) -> list[Any]:
     ]
 
 
-def _figure(panels: int, height: float = 2.5, lone_width: float = 6.4) -> Figure:
-    columns = panels if panels <= 3 else 2 if panels == 4 else 3 if panels <= 9 else 4
-    rows = math.ceil(panels / columns)
-    size = (lone_width, 4.2) if panels == 1 else (3.2 * columns + 0.4, height * rows + 1)
-    figure = Figure(size, layout="constrained")
-    for index in range(panels):
-        figure.add_subplot(rows, columns, index + 1)
-    return figure
+def _draw_faint(axes: Axes, lines: list[Line], x: str, y: str) -> None:
+    if faint := [line for line in lines if line.style is None]:
+        paths = [np.stack(_columns(line.rows, x, y), 1) for line in faint]
+        colours = [line.colour for line in faint]
+        axes.add_collection(LineCollection(paths, colors=colours, linewidths=0.5, alpha=0.3))
 
 
-def _finish(figure: Figure, x_label: str, y_label: str) -> None:
-    figure.supxlabel(x_label, fontsize="medium")
-    figure.supylabel(y_label, fontsize="medium")
-    # Read from the artists, since `get_legend_handles_labels` drops labels that start with "_".
-    artists: list[Any] = [
-        artist for axes in figure.axes for artist in (*axes.lines, *axes.containers)
-    ]
-    entries = {
-        label: artist
-        for artist in artists
-        if (label := str(artist.get_label())) and not label.startswith(("_child", "_nolegend"))
-    }
-    longest = max(map(len, entries), default=1)
-    columns = max(1, min(len(entries), int(figure.get_figwidth() * 14 / (longest + 8))))
-    figure.legend(
-        entries.values(), entries, loc="outside upper center", ncols=columns, frameon=False
+def _dotted(style: dict[str, Any]) -> dict[str, Any]:
+    """With no line to show its dashes, a setting is told by its marker."""
+    dash = DASHES.index(style["linestyle"])
+    marker = ("o", "x", "+", "v")[dash] if dash else style["marker"] or "o"
+    return style | {"linestyle": "", "marker": marker}
+
+
+def _as_dots(legend: dict[str, Line2D]) -> dict[str, Line2D]:
+    def style(line: Line2D) -> dict[str, Any]:
+        return {name: getattr(line, f"get_{name}")() for name in ("color", "marker", "linestyle")}
+
+    return {name: Line2D([], [], markersize=3, **_dotted(style(x))) for name, x in legend.items()}
+
+
+def _name_rows(axes: Axes, names: list[str], row: float) -> None:
+    labels = [wrapped(name, 1.4, 2 if row >= 0.27 else 1) for name in names]
+    axes.set_yticks(range(len(names)), labels)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.hlines(
+        np.arange(len(names) - 1) + 0.5, 0, 1, "0.9", lw=0.5, transform=axes.get_yaxis_transform()
     )
 
 
-def _log_scale(axis: Any) -> None:
-    axis.axes.set_xscale("log")
-    axis.set_major_formatter(lambda x, _: f"{x:,.0f}" if 1 <= x < 1e7 else f"{x:g}")
-    axis.set_minor_formatter("")
+def _scale_setting(axes: Axes, values: np.ndarray) -> None:
+    positive = values[values > 0]
+    if values.min() >= 0 and len(positive) and positive.max() >= 10 * positive.min():
+        steps = np.diff(np.unique(values))
+        if steps.max() > 3 * steps.min():
+            linear = 10 ** math.floor(math.log10(positive.min()))
+            axes.set_xscale("log") if values.min() else axes.set_xscale("symlog", linthresh=linear)
 
 
-def _draw_pairs(axes: Axes, pairs: pd.DataFrame) -> PolyCollection:
-    """Tiles on the task's own grid where it has one, else a state by action table."""
+def _draw_trials(
+    axes: Axes, means: pd.DataFrame, key: str, winner: dict[str, Any], metric: str, colour: str
+) -> None:
+    def text(value: Any) -> str:  # a table holds a list as text, and the description as a list
+        return re.sub(r"[\s'\"()\[\]]", "", format_value(value)).casefold()
+
+    if numeric := means[key].dtype.kind in "if":
+        x = means[key].to_numpy(float)
+    else:
+        x, names = pd.factorize(means[key], use_na_sentinel=False)
+        ticks = _spread(list(range(len(names))), 5)
+        axes.set_xticks(ticks, [wrapped(str(names[tick]), 2.4 / len(ticks)) for tick in ticks])
+        axes.set_xlim(-0.5, len(names) - 0.5)
+    score = means["score"]
+    axes.plot(x, score, "o", color=colour, markersize=2.5, alpha=0.5, markeredgewidth=0)
+    best = score.groupby(x).agg("min" if metric in LOSSES else "max")
+    axes.plot(best.index, best, color=colour, linewidth=1)
+    won = np.all([means[name].map(text) == text(value) for name, value in winner.items()], 0)
+    axes.plot(x[won], score[won], "*", color="black", markersize=7, clip_on=False)
+    if numeric:
+        _scale_setting(axes, x)
+
+
+def _draw_pairs(axes: Axes, pairs: pd.DataFrame) -> tuple[str, str]:
+    """Tiles on the task's own grid where it has one, else a table. Gives the axes' names."""
     actions = pairs["action"].max() + 1
     places = pairs.loc[pairs["action"] == 0, ["row", "column"]]
     if (places % 1 == 0).all(axis=None) and not places.duplicated().any():
-        width, height = 0.9 / actions, 0.9
+        width, height, names = 0.9 / actions, 0.9, ("column", "row")
         x, y = pairs["column"] - 0.45 + width * (pairs["action"] + 0.5), pairs["row"]
-        axes.set(xlabel="column", ylabel="row", aspect="equal")
     else:
-        width, height, x, y = 1, 1, pairs["action"], pairs["state"]
-        axes.set(xlabel="action", ylabel="state")
+        width, height, names = 1, 1, ("action", "state")
+        x, y = pairs["action"], pairs["state"]
     corners = np.array([(-1, -1), (-1, 1), (1, 1), (1, -1)]) * (width / 2, height / 2)
-    few = len(pairs) <= 600
+    few = len(pairs) <= 300
     tiles = PolyCollection(
-        list(np.stack([x, y], -1)[:, None] + corners),
+        np.stack([x, y], -1)[:, None] + corners,  # type: ignore[arg-type]
         array=pairs["p_changed"].to_numpy(),
         cmap="Blues",
         clim=(0, 1),
         edgecolors="0.75" if few else "none",
-        linewidths=0.4,
-        rasterized=not few,
+        linewidths=0.3,
+        rasterized=len(pairs) > 2000,
     )
     axes.add_collection(tiles)
     differs = pairs["differs"] == 1
-    axes.plot(
-        x[differs], y[differs], "o", color=COLOURS[4], markersize=3.5 if len(pairs) <= 200 else 1.5
-    )
+    size = 2.5 if len(pairs) <= 100 else 1
+    axes.plot(x[differs], y[differs], "o", color=COLOURS[4], markersize=size)
     axes.autoscale(tight=True)
     axes.invert_yaxis()
-    axes.locator_params(integer=True)
-    return tiles
+    return names

@@ -1,0 +1,50 @@
+"""What each score is called, which way is better, and the range that it can take."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+LABELS = {
+    "episode": "target episodes",
+    "samples": "target samples",
+    "regret": "cumulative regret",
+    "gap": "optimality gap",
+    "gap_percent": "optimality gap, % of optimum",
+    "return": "training return",
+    "value": "value of recommended policy",
+}
+LOSSES = ("regret", "gap", "gap_percent")
+"""Lower is better, and 0 is the best."""
+ROUNDING = 2e-6
+"""Of the optimal value: a smaller gap is float32's rounding."""
+
+
+def with_gap_percent(curves: pd.DataFrame) -> pd.DataFrame:
+    return curves.assign(gap_percent=curves["gap"] * _percent(curves))
+
+
+def score_range(curves: pd.DataFrame, score: str) -> tuple[Any, Any]:
+    """The least and greatest that each row's score can be on average; NaN where not known."""
+    if score == "difference":
+        return -curves["span"], curves["span"]
+    unknown = pd.Series(np.nan, curves.index)
+    least, greatest, optimal = (
+        curves.get(name, unknown) for name in ("least_value", "greatest_value", "optimal_value")
+    )
+    if score in LOSSES:
+        scale = _percent(curves) if score == "gap_percent" else 1
+        return 0.0, (optimal - least) * (curves["episode"] if score == "regret" else scale)
+    return least, np.fmin(greatest, optimal) if score == "value" else greatest
+
+
+def without_rounding(curves: pd.DataFrame, score: str) -> pd.Series:
+    """The score, made exact where a policy is optimal, so that rounding ranks no run."""
+    if score not in ("value", "gap", "gap_percent"):
+        return curves[score]
+    is_optimal = curves["gap"] <= ROUNDING * curves["optimal_value"].abs()
+    return curves[score].mask(is_optimal, curves["optimal_value"] if score == "value" else 0.0)
+
+
+def _percent(curves: pd.DataFrame) -> pd.Series:
+    return 100 / curves["optimal_value"].abs().replace(0, np.nan)
