@@ -151,6 +151,18 @@ def test_a_whole_log_teaches_what_its_episodes_do():
         Agent(Recorder(), horizon=10, states=100, actions=1).observe_log(log.assign(action=0))
 
 
+def test_the_default_learner_prefers_a_target_log_to_its_source():
+    def log(better):
+        pairs = [(state, action) for state in "ab" for action in "xy"] * 200
+        rows = [(s, a, 10.0 * (a == better) + at % 7, s) for at, (s, a) in enumerate(pairs)]
+        return pd.DataFrame(rows, columns=["state", "action", "reward", "next_state"])
+
+    agent = Agent(horizon=2, states=["a", "b"], actions=["x", "y"], logs=[log("x")])
+    assert agent.learner == make_learner("adaptive") and agent.recommend("a") == "x"
+    agent.observe_log(log("y"))
+    assert (agent.recommend("a"), agent.act("b"), agent.episodes) == ("y", "y", 400)
+
+
 def test_open_episodes_get_their_own_late_rewards_across_a_save(tmp_path):
     agent = Agent("ucbvi", horizon=2, states=["a", "b"], actions=["x", "y"])
     starts = {"7": "a", 7: "b", 2**40: "a", None: "b"}
@@ -385,6 +397,10 @@ def logged(env, rows, columns=("state", "action", "next_state"), **options):
 
 def test_logs_hold_the_environments_own_values():
     assert logged(Scripted(spaces.Discrete(3, start=1)), [(3, 5, 1)]) == [[2, 0, 0]]
+    own = {"state": "was", "action": "did", "next_state": "then"}
+    log = pd.DataFrame({"was": ["b"], "did": 1, "reward": 0.0, "then": "a"})
+    rows = Agent(Reader(), horizon=3, states=["a", "b"], actions=2, logs=log, columns=own).state
+    assert (rows.obs, rows.action, rows.next_obs) == (1, 1, 0)
     pairs = Scripted(PAIR, actions=spaces.MultiDiscrete([2, 3], start=[1, -1]))
     apart = "state_0", "state_1", "action", "next_state_0", "next_state_1"
     assert (

@@ -15,8 +15,9 @@ from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
 from jaxrl_transfer.loop import growth
-from jaxrl_transfer.loop.rollout import Stream, learner_keys, policy_table, stream_key
+from jaxrl_transfer.loop.rollout import Stream, learner_key, policy_table, stream_key
 from jaxrl_transfer.loop.run import all_finite, check_mask_is_heeded
+from jaxrl_transfer.ops.lanes import traced_for
 from jaxrl_transfer.ops.planning import masked_argmax
 
 TAKE_LOGS = ("adaptive", "psrl", "ucbvi", "residual")
@@ -56,7 +57,7 @@ class Stepper:
     def act(self, obs: Any, episode: int, step: int, left: np.ndarray | None) -> int:
         """The learner's own choice if it is among those `left` [A], else the best of them."""
         when = np.array([self.seed, episode, step], np.int32)
-        action = self._existing(_compiled(_act, "horizon")(*self._at(obs, when)))
+        action = self._existing(_compiled(_act)(self.learner, self.state, obs, when))
         return action if left is None or left[action] else self._narrowed(obs, when, left, True)
 
     def recommend(self, obs: Any, step: int, left: np.ndarray | None) -> int:
@@ -92,6 +93,8 @@ class Stepper:
             counted, needed = _compiled(_count)(self.learner, self.state, rows)
             if not self._grow(needed):
                 break
+        if catalog.learner_name(self.learner) == "adaptive":  # an update only nudges its prior
+            counted = _compiled(_refit)(self.learner, counted)
         self._update(counted, Transitions.empty(self.spec, (self.spec.horizon,)), episodes)
 
     def diagnostics(self) -> dict[str, Any]:
@@ -116,12 +119,9 @@ class Stepper:
             self.spec = self.spec.replace(allowed=mask)
             self.state = jax.tree.unflatten(jax.tree.structure(template), wanted)
 
-    def _at(self, obs: Any, when: np.ndarray) -> tuple[Any, ...]:
-        return self.learner, self.state, obs, when, self.spec.horizon
-
     def _narrowed(self, obs: Any, when: np.ndarray, left: np.ndarray, exploring: bool) -> int:
-        choose = _compiled(_choose_among, "horizon", "exploring")
-        return int(choose(*self._at(obs, when), exploring, left))
+        choose = _compiled(_choose_among, "exploring")
+        return int(choose(self.learner, self.state, obs, when, left, exploring))
 
     def _existing(self, action: Any) -> int:
         if not 0 <= (action := int(action)) < self.spec.num_actions:
@@ -148,7 +148,13 @@ class Stepper:
 @functools.cache
 def _compiled(function: Callable[..., Any], *static: str) -> Any:
     """Made on first use: asking for the options starts JAX, after which `tune_cpu` is too late."""
-    return jax.jit(function, static_argnames=static, compiler_options=runtime.compiler_options())
+
+    @functools.wraps(function)
+    def traced(*arguments: Any) -> Any:
+        with traced_for(jax.default_backend()):
+            return function(*arguments)
+
+    return jax.jit(traced, static_argnames=static, compiler_options=runtime.compiler_options())
 
 
 def _init(learner: Learner, seed: Array, spec: Spec, sources: Transitions) -> tuple[Any, Array]:
@@ -161,25 +167,19 @@ def _strongly_typed(state: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
 
 
-def _action_key(when: Array, horizon: int) -> Array:
+def _action_key(when: Array) -> Array:
     seed, episode, step = when
-    return learner_keys(seed, episode, horizon)[step + 1]
+    return learner_key(seed, episode, step + 1)
 
 
-def _act(learner: Learner, state: Any, obs: Array, when: Array, horizon: int) -> Array:
-    return learner.act(_action_key(when, horizon), state, _strongly_typed(obs), when[2])
+def _act(learner: Learner, state: Any, obs: Array, when: Array) -> Array:
+    return learner.act(_action_key(when), state, _strongly_typed(obs), when[2])
 
 
 def _choose_among(
-    learner: Learner,
-    state: Any,
-    obs: Array,
-    when: Array,
-    horizon: int,
-    exploring: bool,
-    left: Array,
+    learner: Learner, state: Any, obs: Array, when: Array, left: Array, exploring: bool
 ) -> Array:
-    key = _action_key(when, horizon)
+    key = _action_key(when)
     preferences = learner.preferences(key, state, exploring)
     scores = jnp.zeros(len(left)) if preferences is None else preferences(obs, when[2])
     return masked_argmax(scores, left, jax.random.fold_in(key, len(left)))
@@ -189,7 +189,7 @@ def _update(
     learner: Learner, state: Any, when: Array, horizon: int, rows: Transitions
 ) -> tuple[Any, Array, Array]:
     rows = rows.replace(weight=rows.weight * ~learner.stopped(state))
-    state = learner.update(learner_keys(when[0], when[1], horizon)[0], state, rows)
+    state = learner.update(learner_key(*when), state, rows)
     return _strongly_typed(state), all_finite(state), growth.slots_needed(learner, state, horizon)
 
 
@@ -198,6 +198,10 @@ def _count(learner: Learner, state: Any, rows: Transitions) -> tuple[Any, Array]
     starts = state.starts.at[rows.obs].add(first)
     state = state.replace(model=state.model.add_rows(rows), starts=starts)
     return state, growth.slots_needed(learner, state, state.spec.horizon)
+
+
+def _refit(learner: Any, state: Any) -> Any:
+    return _strongly_typed(learner.from_counts(state))
 
 
 def _diagnostics(learner: Learner, state: Any, seed: Array, episodes: Array) -> dict[str, Array]:

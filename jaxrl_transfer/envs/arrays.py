@@ -73,6 +73,9 @@ class Arrays(Task):
                 f"{self.target} and its sources have {edges:,} transitions over all steps; "
                 f"the limit is {MOST_EDGES:,}."
             )
+        # Rounded up, so that files of one shape share a program, unless that passes the limit.
+        rounded = min(1 << (width - 1).bit_length(), states)
+        width = rounded if edges // width * rounded <= MOST_EDGES else width
         # Sources are stacked, so all of them have a mask or none does.
         everything = np.ones(pairs, bool) if any(x.allowed is not None for x in files[1:]) else None
 
