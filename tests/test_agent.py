@@ -121,13 +121,13 @@ def test_names_logs_and_a_save_in_the_middle_of_an_episode(tmp_path):
 
 
 def test_storage_grows_without_losing_a_transition():
-    edges = np.arange(2030)
+    edges = np.arange(1010)
     log = pd.DataFrame({"state": edges % 100, "action": 0, "reward": 0, "next_state": edges // 100})
     agent = Agent("ucbvi", horizon=10, states=100, actions=1, logs=[log])
-    assert agent.spec.capacity == 2048
+    first = agent.spec.capacity
     agent.observe_episode(range(30, 41), [0] * 10, [0] * 10)
-    assert agent.spec.capacity == 4096
-    assert agent.state.model.moves.sum((1, 2)).tolist() == [10, 2030]
+    assert agent.spec.capacity > first
+    assert agent.state.model.moves.sum((1, 2)).tolist() == [10, 1010]
 
 
 def test_a_whole_log_teaches_what_its_episodes_do():

@@ -13,7 +13,6 @@ from gymnasium.envs.toy_text import CliffWalkingEnv
 from jaxrl_transfer import UserError, make_task
 from jaxrl_transfer.interop import gymnax_task
 from jaxrl_transfer.loop.rollout import rollout
-from jaxrl_transfer.sweep.store import describe
 
 SEPSIS = "Sepsis/ICU-Sepsis-v2"
 optimal_value = jax.jit(lambda mdp: mdp.optimal_value())
@@ -186,8 +185,10 @@ def test_gymnax_keeps_the_last_observation_and_both_endings():
 
 
 def test_gymnax_parameters_are_checked_and_tell_stored_results_apart():
-    assert describe(cartpole(force_mag=7)) != describe(cartpole(force_mag=8))
-    assert describe(cartpole(force_mag=7)) == describe(cartpole(force_mag=7.0))
+    def leaves(force):
+        return [(x.dtype, x.tolist()) for x in jax.tree.leaves(cartpole(force_mag=force))]
+
+    assert leaves(8) != leaves(7) == leaves(7.0)
     for arguments, message in (
         ({"force": 1}, "force_mag"),
         ({"force_mag": "high"}, "must be a number"),

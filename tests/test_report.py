@@ -189,6 +189,19 @@ def test_a_change_of_metric_is_announced(curves, drawn, tmp_path):
     assert not (tmp_path / "across-cases.tex").exists()
 
 
+def test_samples_can_be_compared_and_bounds_drawn(curves, drawn, tmp_path):
+    ours = curves["learner"] == "a"
+    curves = curves.assign(
+        samples=curves["samples"].mask(ours, 2), lower=np.where(ours, 0.4, np.nan)
+    )
+    results = results_of(curves, metrics=["samples", "lower", "upper"])
+    assert "No run has a score for upper" in page.write_report(results, tmp_path).read_text()
+    assert pd.read_csv(tmp_path / "across-cases.csv").loc[0, "improvement"] == 1
+    assert r"$150 \pm 0$" in (tmp_path / "summary.tex").read_text()
+    levels = [line.get_ydata()[0] for line in drawn["curves-lower"].axes[0].lines]
+    assert levels == [0.4, 0.4, 1] and drawn["grid-1"].axes[0].get_yscale() == "log"
+
+
 def test_a_sweep_in_which_every_run_failed_has_a_report(curves, drawn, tmp_path):
     curves = curves.assign(failed=True, **dict.fromkeys(("value", "regret", "gap"), np.nan))
     assert "Failed runs" in page.write_report(results_of(curves), tmp_path).read_text()

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxrl_transfer.agent import saving
 from jaxrl_transfer.agent.checks import (
-    check_rewards,
     checked_reward,
     checked_spec,
     checked_vector,
@@ -213,7 +212,7 @@ class Agent:
                 )
             taken = current.actions[-1] if action is None else self.actions.number(action, "action")
             paid, obs = checked_reward(reward), self._encode(next_state)
-            check_rewards(self.learner, self.spec, paid, "The target")
+            self.learner.check_rewards(self.spec, paid, "The target")
             over = bool(terminated or truncated) or current.step + 1 == self.spec.horizon
             current.actions[-1] = taken
             current.rewards.append(paid)
@@ -249,7 +248,7 @@ class Agent:
             )
         taken = [self.actions.number(action, "action") for action in actions]
         given = Episode(0, [*map(self._encode, states)], taken, [*map(checked_reward, rewards)])
-        check_rewards(self.learner, self.spec, np.array(given.rewards), "The target")
+        self.learner.check_rewards(self.spec, np.array(given.rewards), "The target")
         with self._lock:
             self._open.pop(None, None)  # this is the outcome of any first act
             self._learn(given, terminated)

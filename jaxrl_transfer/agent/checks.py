@@ -54,11 +54,6 @@ def checked_reward(value: Any) -> float:
     return settings.checked(float(value) if isinstance(value, bool) else value, float, "reward")
 
 
-def check_rewards(learner: Any, spec: Spec, rewards: ArrayLike, where: str) -> None:
-    if hasattr(learner, "check_rewards"):
-        learner.check_rewards(spec, rewards, where)
-
-
 def whole(value: Any, name: str, least: int, most: int | None = None) -> int:
     return settings.checked(scalar(value), int, name, limits={"least": least, "most": most})
 

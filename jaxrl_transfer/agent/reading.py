@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxrl_transfer.agent.checks import check_rewards
 from jaxrl_transfer.agent.naming import Counted, Levels, Named, Numbering, Product
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
@@ -28,7 +27,7 @@ def read_rows(
     numbered = []
     for given in logs:
         log = read_log(given, columns)
-        check_rewards(learner, spec, log.reward, log.origin.name)
+        learner.check_rewards(spec, log.reward, log.origin.name)
         if isinstance(states, Product):
             log = _numbered(log.with_names(), ("state", "next_state"), states)
         if isinstance(actions, Product | Levels):

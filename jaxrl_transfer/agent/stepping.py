@@ -148,13 +148,16 @@ class Stepper:
 @functools.cache
 def _compiled(function: Callable[..., Any], *static: str) -> Any:
     """Made on first use: asking for the options starts JAX, after which `tune_cpu` is too late."""
+    platform = jax.default_backend()
 
     @functools.wraps(function)
     def traced(*arguments: Any) -> Any:
-        with traced_for(jax.default_backend()):
+        with traced_for(platform):
             return function(*arguments)
 
-    return jax.jit(traced, static_argnames=static, compiler_options=runtime.compiler_options())
+    return jax.jit(
+        traced, static_argnames=static, compiler_options=runtime.compiler_options(platform)
+    )
 
 
 def _init(learner: Learner, seed: Array, spec: Spec, sources: Transitions) -> tuple[Any, Array]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from jaxrl_transfer.report.scores import LOSSES, without_rounding
+from jaxrl_transfer.report.scores import LOSSES, LOWER_IS_BETTER, without_rounding
 from jaxrl_transfer.report.statistics import arm_name, grouped
 
 LEAST_RESAMPLES, MOST_RESAMPLES = 500, 10_000
@@ -37,7 +37,7 @@ def across_cases(
     arms, scores = _final_scores(curves, own, shared, score)
     if scores.shape[-1] < 2:
         return None
-    scores = normalised(scores, score in LOSSES)
+    scores = normalised(scores, score)
     resamples = int(np.clip(DRAWS // scores.size, LEAST_RESAMPLES, MOST_RESAMPLES))
     columns = {"iqm": [interquartile_mean(runs, resamples) for runs in scores]}
     versus = None
@@ -54,10 +54,10 @@ def across_cases(
     return AcrossCases(arms, scores.shape[-1], versus)
 
 
-def normalised(scores: np.ndarray, is_loss: bool) -> np.ndarray:
+def normalised(scores: np.ndarray, score: str) -> np.ndarray:
     """[arms, runs, cases] from 0, a case's worst or a failed run, to 1: no loss, or its best."""
-    gains = -scores if is_loss else scores
-    worst, best = np.nanmin(gains, (0, 1)), 0.0 if is_loss else np.nanmax(gains, (0, 1))
+    gains = -scores if score in LOWER_IS_BETTER else scores
+    worst, best = np.nanmin(gains, (0, 1)), 0.0 if score in LOSSES else np.nanmax(gains, (0, 1))
     return np.nan_to_num(1 - (best - gains) / np.where(best > worst, best - worst, 1)).clip(0, 1)
 
 

@@ -19,7 +19,7 @@ from jaxrl_transfer.report import statistics
 from jaxrl_transfer.report.layout import STYLE as STYLE
 from jaxrl_transfer.report.layout import Sheets, wrapped
 from jaxrl_transfer.report.results import Results
-from jaxrl_transfer.report.scores import LABELS, LOSSES
+from jaxrl_transfer.report.scores import LABELS, LOWER_IS_BETTER
 from jaxrl_transfer.report.statistics import arm_name, format_value, grouped, short_key
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Past it, markers differ.
@@ -72,20 +72,22 @@ class Charts:
         self.best = self._best_settings()
 
     def learning_curve(self, metric: str) -> Chart:
-        sheets, panels = self._curves(self.curves, metric)
+        x = "episode" if metric == "samples" else self.settings["x"]
+        sheets, panels = self._curves(self.curves, x, metric)
         caption = f"{LABELS[metric].capitalize()}: mean and 95% band over seeds.{panels.note}"
-        figures = sheets.finish(LABELS[self.settings["x"]], LABELS[metric], panels.legend)
+        figures = sheets.finish(LABELS[x], LABELS[metric], panels.legend)
         return Chart(f"curves-{metric}", caption, figures)
 
     def differences(self, paired: pd.DataFrame, baseline: str) -> Chart:
         versus = arm_name(self.best[baseline])
         versus = versus if (paired["versus"] == versus).any() else paired["versus"].iloc[0]
-        sheets, panels = self._curves(paired[paired["versus"] == versus], "difference")
+        x = "episode" if self.metric == "samples" else self.settings["x"]
+        sheets, panels = self._curves(paired[paired["versus"] == versus], x, "difference")
         for axes in sheets.axes:
             axes.axhline(0, color="0.4", linewidth=0.6)
         label = f"{LABELS[self.metric]} minus baseline's"
         caption = f"Difference in {LABELS[self.metric]} from {versus}, paired by seed.{panels.note}"
-        figures = sheets.finish(LABELS[self.settings["x"]], label, panels.legend)
+        figures = sheets.finish(LABELS[x], label, panels.legend)
         return Chart("paired", caption, figures)
 
     def grid_axes(self) -> Iterator[Chart]:
@@ -186,11 +188,11 @@ class Charts:
         )
         return Chart("shift-map", caption, sheets.finish(x_label, y_label, legend))
 
-    def _curves(self, table: pd.DataFrame, metric: str) -> tuple[Sheets, Panels]:
-        x, by = self.settings["x"], [*self.keys, "episode"]
+    def _curves(self, table: pd.DataFrame, x: str, metric: str) -> tuple[Sheets, Panels]:
+        by, marks_optimum = [*self.keys, "episode"], metric in ("lower", "upper", "value")
         means = statistics.mean_interval(table, by, metric)
-        if x == "samples":
-            means[x] = grouped(table, by)[x].mean().to_numpy()
+        for name in ["samples"] * (x == "samples") + ["optimal_value"] * marks_optimum:
+            means[name] = grouped(table, by)[name].mean().to_numpy()
         means = means.reset_index()
         scored = means[metric].notna()
         panels = self._panels(means[scored] if scored.any() else means)
@@ -204,8 +206,10 @@ class Charts:
                     axes.plot(*_columns(rows, x, metric), **(line.style | lone))
                     at, low, high = _columns(rows, x, f"{metric}_low", f"{metric}_high")
                     axes.fill_between(at, low, high, color=line.colour, alpha=0.18, linewidth=0)
+            if marks_optimum and pd.notna(optimum := lines[0].rows["optimal_value"].mean()):
+                panels.legend["optimal value"] = axes.axhline(optimum, c="0.3", lw=0.8, ls=":")
             if self.settings["log_x"] and scored.any():
-                axes.set_xscale("log")
+                axes.set(xscale="log", yscale="log" if metric == "samples" else "linear")
         return sheets, panels
 
     def _against_numbers(self, axes: Axes, lines: list[Line], key: str, values: Any) -> None:
@@ -223,7 +227,7 @@ class Charts:
                 axes.plot(x, mean, **style)
                 axes.vlines(x, low, high, color=line.colour, linewidth=0.8)
         _scale_setting(axes, values)
-        self._scale_regret(axes, "y", lines)
+        self._scale_score(axes, "y", lines)
 
     def _against_names(
         self, axes: Axes, lines: list[Line], key: str, names: pd.Index, row: float
@@ -240,12 +244,14 @@ class Charts:
             axes.plot(mean, y, **_dotted(line.style))
             axes.hlines(y, low, high, color=line.colour, linewidth=0.8)
         _name_rows(axes, [*map(str, names)], row)
-        self._scale_regret(axes, "x", named)
+        self._scale_score(axes, "x", named)
 
-    def _scale_regret(self, axes: Axes, axis: str, lines: list[Line]) -> None:
-        """In logs, if a few large regrets would flatten the rest."""
+    def _scale_score(self, axes: Axes, axis: str, lines: list[Line]) -> None:
+        """In logs, if a few large regrets or sample counts would flatten the rest."""
         means = np.concatenate([line.rows[self.metric] for line in lines] or [[]])
         means = means[means > 0]
+        if self.metric == "samples" and len(means) and means.max() > 10 * means.min():
+            getattr(axes, f"set_{axis}scale")("log")
         if self.metric == "regret" and len(means) and means.max() > 30 * np.percentile(means, 25):
             linear = 10 ** math.floor(math.log10(max(means.min(), means.max() / 1e5)))
             getattr(axes, f"set_{axis}scale")("symlog", linthresh=linear)
@@ -282,7 +288,7 @@ class Charts:
     def _best_settings(self) -> dict[str, dict[str, Any]]:
         """For each learner, its own grid keys' values with the best mean rank over the cases."""
         ranks = grouped(self.final, ["learner", *self.shared])[self.metric].rank(
-            ascending=self.metric in LOSSES, na_option="bottom"
+            ascending=self.metric in LOWER_IS_BETTER, na_option="bottom"
         )
         means = grouped(self.final.assign(rank=ranks), self.own)["rank"].mean().reset_index()
         best = means.sort_values("rank", kind="stable").drop_duplicates("learner")
@@ -357,7 +363,7 @@ def _draw_trials(
         axes.set_xlim(-0.5, len(names) - 0.5)
     score = means["score"]
     axes.plot(x, score, "o", color=colour, markersize=2.5, alpha=0.5, markeredgewidth=0)
-    best = score.groupby(x).agg("min" if metric in LOSSES else "max")
+    best = score.groupby(x).agg("min" if metric in LOWER_IS_BETTER else "max")
     axes.plot(best.index, best, color=colour, linewidth=1)
     won = np.all([means[name].map(text) == text(value) for name, value in winner.items()], 0)
     axes.plot(x[won], score[won], "*", color="black", markersize=7, clip_on=False)

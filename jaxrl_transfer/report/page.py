@@ -24,7 +24,7 @@ from jaxrl_transfer.report.display import readable
 from jaxrl_transfer.report.figures import Chart, Charts
 from jaxrl_transfer.report.layout import STYLE
 from jaxrl_transfer.report.results import Results
-from jaxrl_transfer.report.scores import LABELS, LOSSES, with_gap_percent
+from jaxrl_transfer.report.scores import LABELS, LOSSES, with_every_score
 
 _CHARTS = rf"curves-({'|'.join(LABELS)})|paired|grid-\d+|shift-map|across-cases|tuning"
 _OUR_FIGURES = re.compile(rf"({_CHARTS})(-part\d+)?\.(png|pdf)")
@@ -67,10 +67,11 @@ class _Report:
     def __init__(self, results: Results) -> None:
         self.results, self.config = results, results.description["config"]
         self.keys, self.shared = results.cell_keys, results.shared_keys
-        self.curves, self.baseline = with_gap_percent(results.curves), self.config["baseline"]
+        self.curves, self.baseline = with_every_score(results.curves), self.config["baseline"]
         self.asked = self.config["report"]["metrics"]
         self.metrics = [x for x in self.asked if self.curves[x].notna().any()] or ["value"]
         self.metric = self.metrics[0]
+        self.summary = statistics.summarise(self.curves, self.keys, self.metric)
         self.paired = self._paired(self.metric)
         self.across = None
         if self.shared:
@@ -78,7 +79,7 @@ class _Report:
             self.across = across_cases(self.curves, *arguments)
 
     def files(self) -> Iterator[tuple[str, bytes]]:
-        summary = self.results.summary
+        summary = self.summary
         note = "Final scores: means over seeds, with 95% intervals."
         if not summary["failed"].any():
             note = f"Final scores: means over {summary['seeds'].max()} seeds, with 95% intervals."
@@ -109,7 +110,7 @@ class _Report:
         failed = curves.loc[curves["failed"], [*keys, "seed"]].drop_duplicates()
         level = self.config["report"].get("level")
         score, level = ("gap", self.config["report"]["gap"]) if level is None else ("value", level)
-        tables = {"summary": self.results.summary, "failed": failed.astype({"seed": str})}
+        tables = {"summary": self.summary, "failed": failed.astype({"seed": str})}
         if self.across:
             tables["across"] = self.across.table
         if self.paired is not None:

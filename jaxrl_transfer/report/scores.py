@@ -13,21 +13,29 @@ LABELS = {
     "gap_percent": "optimality gap, % of optimum",
     "return": "training return",
     "value": "value of recommended policy",
+    "lower": "certified lower bound",
+    "upper": "certified upper bound",
 }
-LOSSES = ("regret", "gap", "gap_percent")
-"""Lower is better, and 0 is the best."""
+LOSSES = ("regret", "gap", "gap_percent", "samples")
+"""Scores whose best is 0."""
+LOWER_IS_BETTER = (*LOSSES, "upper")
 ROUNDING = 2e-6
 """Of the optimal value: a smaller gap is float32's rounding."""
 
 
-def with_gap_percent(curves: pd.DataFrame) -> pd.DataFrame:
-    return curves.assign(gap_percent=curves["gap"] * _percent(curves))
+def with_every_score(curves: pd.DataFrame) -> pd.DataFrame:
+    """With a column for each score, which is NaN where a run failed or does not have it."""
+    others = curves.reindex(columns=["samples", "lower", "upper"]).astype(float)
+    others = others.mask(curves["failed"], axis=0)
+    return curves.assign(gap_percent=curves["gap"] * _percent(curves), **others.to_dict("series"))
 
 
 def score_range(curves: pd.DataFrame, score: str) -> tuple[Any, Any]:
     """The least and greatest that each row's score can be on average; NaN where not known."""
     if score == "difference":
         return -curves["span"], curves["span"]
+    if score == "samples":
+        return 0.0, np.nan
     unknown = pd.Series(np.nan, curves.index)
     least, greatest, optimal = (
         curves.get(name, unknown) for name in ("least_value", "greatest_value", "optimal_value")

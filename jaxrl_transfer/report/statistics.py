@@ -34,14 +34,16 @@ def final_rows(curves: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     return curves[curves["episode"] == grouped(curves, keys)["episode"].transform("max")]
 
 
-def summarise(curves: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+def summarise(curves: pd.DataFrame, keys: list[str], also: str = "value") -> pd.DataFrame:
+    """Each cell's final value, regret and gap, and `also` if that is another score."""
+    scores = dict.fromkeys(("value", "regret", "gap", also))
     final = final_rows(curves, keys)
     final = final.assign(
         seeds=~final["failed"], optimal_value=final["optimal_value"].mask(final["failed"])
     )
     cells = grouped(final, keys)
     columns = [cells["seeds"].sum(), cells["optimal_value"].mean()]
-    columns += [mean_interval(final, keys, score) for score in ("value", "regret", "gap")]
+    columns += [mean_interval(final, keys, score) for score in scores]
     return _side_by_side([*columns, cells["failed"].sum()])
 
 
@@ -56,7 +58,8 @@ def pair_with_baseline(
     """
     on = [*shared, "seed", "episode"]
     least, greatest = score_range(curves, score)
-    scored = curves[[*keys, "seed", "episode", "samples", score]].assign(span=greatest - least)
+    scored = curves[[*keys, "seed", "episode", "samples"]]
+    scored = scored.assign(**{score: curves[score]}, span=greatest - least)
     scored = scored[scored[score].notna()]
     is_baseline = scored["learner"] == baseline
     reference = scored[is_baseline]
@@ -68,12 +71,12 @@ def pair_with_baseline(
 
 
 def final_differences(paired: pd.DataFrame, keys: list[str], score: str) -> pd.DataFrame:
-    """At the last shared checkpoint: the paired difference and, for regret, ratios."""
+    """At the last shared checkpoint: the paired difference and, for regret or samples, ratios."""
     keys = [*keys, "versus"]
     final = final_rows(paired, keys)
     cells = grouped(final, keys)
     columns = [cells["episode"].max(), mean_interval(final, keys, "difference")]
-    if score == "regret":
+    if score in ("regret", "samples"):
         for name, statistic in (("mean_ratio", "mean"), ("worst_seed_ratio", "max")):
             both = cells[[score, "reference"]].agg(statistic)
             columns.append((both[score] / both["reference"]).rename(name))
