@@ -13,6 +13,7 @@ from jaxrl_transfer.report import across_cases, latex, page, statistics
 from jaxrl_transfer.report.display import readable
 from jaxrl_transfer.report.layout import STYLE
 from jaxrl_transfer.report.results import Results
+from jaxrl_transfer.report.scores import with_every_score
 
 HOSTILE = "<b>$\\x$"
 KEYS = ["learner", "task.success", "learners.a.rate"]
@@ -70,8 +71,14 @@ def test_no_interval_leaves_its_scores_range():
 
 def test_small_scores_keep_their_digits_and_rounding_is_not_shown():
     table = pd.DataFrame({"optimal_value": [3e-7, 2.0], "gap": [1.25e-7, 2e-7]})
-    table = table.assign(gap_low=[1e-7, 1e-7], gap_high=[1.5e-7, 3e-7])
+    table = table.assign(gap_low=[1e-7, 1e-7], gap_high=[1.5e-7, 6e-6])
     assert readable(table, [])["gap"].tolist() == ["1.25e-07 ± 2.5e-08", "0 ± 0"]
+
+
+def test_rounding_does_not_tell_optimal_policies_apart(curves):
+    gaps = [0, 2e-7, 1e-3]
+    exact = with_every_score(curves[:3].assign(gap=gaps, value=np.subtract(1, gaps)))
+    assert (exact["gap"].tolist(), exact["value"].tolist()) == ([0, 0, 1e-3], [1, 1, 0.999])
 
 
 def test_differences_are_paired_by_seed(curves):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from jaxrl_transfer.report.scores import LOSSES, LOWER_IS_BETTER, without_rounding
+from jaxrl_transfer.report.scores import LOSSES, LOWER_IS_BETTER
 from jaxrl_transfer.report.statistics import arm_name, grouped
 
 LEAST_RESAMPLES, MOST_RESAMPLES = 500, 10_000
@@ -121,7 +121,7 @@ def _final_scores(
     run, seeds = pd.factorize(curves["seed"])
     rows = pd.DataFrame({"arm": arm, "run": run, "case": case})
     rows["episode"] = curves["episode"].to_numpy()
-    rows["score"] = without_rounding(curves, score).to_numpy()
+    rows["score"] = curves[score].to_numpy()
     rows["counts"] = rows["score"].notna() | curves["failed"].to_numpy()
     checkpoint = rows.groupby(["case", "episode"])
     whole = checkpoint["counts"].transform("sum") == len(arms) * len(seeds)

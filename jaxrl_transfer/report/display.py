@@ -34,8 +34,8 @@ def _intervals(table: pd.DataFrame, name: str) -> list[str]:
     ends = table[[name, f"{name}_low", f"{name}_high"]].to_numpy(float)
     noise = ROUNDING * np.abs(table["optimal_value"].to_numpy()) if "optimal_value" in table else 0
     mean, low, high = np.where(np.abs(ends.T) <= noise, 0, ends.T)
-    half = np.where(high - low <= noise, 0, (high - low) / 2)
-    lopsided = (np.abs((high + low) / 2 - mean) > 0.01 * half + noise).any()
+    half = np.where(high - low <= 2 * noise, 0, (high - low) / 2)
+    lopsided = ((half > 0) & (np.abs((high + low) / 2 - mean) > 0.01 * half)).any()
 
     def cell(mean: float, low: float, high: float, half: float) -> str:
         if not half > 0:

@@ -24,7 +24,15 @@ ROUNDING = 2e-6
 
 
 def with_every_score(curves: pd.DataFrame) -> pd.DataFrame:
-    """With a column for each score, which is NaN where a run failed or does not have it."""
+    """With a column for each score, which is NaN where a run failed or does not have it.
+
+    An optimal policy's value and gap are made exact, so that rounding ranks no run.
+    """
+    optimal = curves["optimal_value"]
+    is_optimal = curves["gap"] <= ROUNDING * optimal.abs()
+    curves = curves.assign(
+        value=curves["value"].mask(is_optimal, optimal), gap=curves["gap"].mask(is_optimal, 0.0)
+    )
     others = curves.reindex(columns=["samples", "lower", "upper"]).astype(float)
     others = others.mask(curves["failed"], axis=0)
     return curves.assign(gap_percent=curves["gap"] * _percent(curves), **others.to_dict("series"))
@@ -44,14 +52,6 @@ def score_range(curves: pd.DataFrame, score: str) -> tuple[Any, Any]:
         scale = _percent(curves) if score == "gap_percent" else 1
         return 0.0, (optimal - least) * (curves["episode"] if score == "regret" else scale)
     return least, np.fmin(greatest, optimal) if score == "value" else greatest
-
-
-def without_rounding(curves: pd.DataFrame, score: str) -> pd.Series:
-    """The score, made exact where a policy is optimal, so that rounding ranks no run."""
-    if score not in ("value", "gap", "gap_percent"):
-        return curves[score]
-    is_optimal = curves["gap"] <= ROUNDING * curves["optimal_value"].abs()
-    return curves[score].mask(is_optimal, curves["optimal_value"] if score == "value" else 0.0)
 
 
 def _percent(curves: pd.DataFrame) -> pd.Series:
