@@ -56,3 +56,13 @@ def test_an_agent_names_the_reward_that_it_refuses():
     log = pd.DataFrame({"state": 0, "action": 0, "reward": [0.5] * 99 + [1.1], "next_state": 1})
     with pytest.raises(UserError, match=r"reward of 1\.1, outside reward_bounds"):
         jt.Agent(jt.make_learner("certify", separation=0.5), logs=[log], **task)
+
+
+def test_a_newly_allowed_action_withdraws_the_certificate():
+    learner = jt.make_learner("certify")
+    spec = Spec(1, 2, 1, reward_bounds=np.array([0.0, 1.0]), allowed=np.array([[True, False]]))
+    state = jax.jit(learner.init)(jax.random.key(0), spec, Transitions.empty(spec, (0, 0)))
+    state = state.replace(certificate=state.certificate.replace(upper=0.05))
+    assert learner.stopped(state)
+    state = state.replace(spec=spec.replace(allowed=np.ones((1, 2), bool)))
+    assert not learner.stopped(state) and learner.diagnostics(None, state)["upper"] >= 1

@@ -30,6 +30,7 @@ class Certificate(PyTree):
         lower: A bound on the value of `policy`.
         upper: A bound on the optimal value.
         policy: [H, S] greedy in `q_lower` [H, S, A].
+        mask: [S, A] the actions that `upper` covers.
         pooled: [T, S, A] pairs that use a source's samples.
         changed: [T, S, A] pairs shown to differ from every source.
     """
@@ -38,6 +39,7 @@ class Certificate(PyTree):
     upper: Array
     policy: Array
     q_lower: Array
+    mask: Array
     pooled: Array
     changed: Array
 
@@ -74,13 +76,18 @@ class Certify(TabularLearner):
         if self.reward_bounds is not None and self.reward_bounds[0] > self.reward_bounds[1]:
             raise UserError(f"reward_bounds must be (least, greatest), not {self.reward_bounds}.")
 
+    @property
+    def needs_fair_samples(self) -> bool:
+        return self.separation is not None
+
     def check_rewards(self, spec: Spec, rewards: Any, where: str) -> None:
         declared = np.array(self._declared_bounds(spec), np.float32)
         (least, greatest), rewards = widened(declared), np.ravel(rewards).astype(np.float32)
         if (outside := ~((rewards >= least) & (rewards <= greatest))).any():
             raise UserError(
                 f"{where} has a reward of {rewards[outside][0]!s}, outside reward_bounds "
-                f"({declared[0]!s}, {declared[1]!s}). A certificate needs bounds that always hold."
+                f"({declared[0]!s}, {declared[1]!s}). No certificate under these bounds holds: "
+                "start again with wider ones."
             )
 
     def _declared_bounds(self, spec: Spec) -> Any:
@@ -107,11 +114,8 @@ class Certify(TabularLearner):
             next_plan=jnp.int32(1),
             refused=jnp.bool_(False),
         )
-        least, greatest = rewards.bounds * (1 + rounding())
-        lower = jnp.minimum(spec.horizon * least, 0)
-        upper = jnp.maximum(spec.horizon * greatest, 0)
-        unknown = jnp.zeros(spec.table_shape, bool)
-        certificate = Certificate(lower, upper, state.policy, q, unknown, unknown)
+        (lower, upper), unknown = _widest(state), jnp.zeros(spec.table_shape, bool)
+        certificate = Certificate(lower, upper, state.policy, q, _mask(spec), unknown, unknown)
         return self.add_sources(state.replace(certificate=certificate), sources)
 
     def add_sources(self, state: CertifyState, sources: Transitions) -> CertifyState:
@@ -157,8 +161,15 @@ class Certify(TabularLearner):
 
         margins = jnp.moveaxis(sets.margins, -1, 0)
         bounds, plans = jax.vmap(side)(jnp.array([-1.0, 1.0]), margins, state.rewards.bounds)
-        (lower, upper), changed = bounds, differs.all(0) & (len(differs) > 0)
-        certificate = Certificate(lower, upper, plans.policy[0], plans.q[0], same.any(0), changed)
+        certificate = Certificate(
+            lower=bounds[0],
+            upper=bounds[1],
+            policy=plans.policy[0],
+            q_lower=plans.q[0],
+            mask=_mask(spec),
+            pooled=same.any(0),
+            changed=differs.all(0) & (len(differs) > 0),
+        )
         gain = _gain(sets, plans, state.start)
         sampling = ops.backward_induction(
             sets.estimate, gain, spec.horizon, key=key, allowed=spec.allowed
@@ -175,7 +186,7 @@ class Certify(TabularLearner):
         return None if self.separation is None else state.certificate.changed.any(0).astype(float)
 
     def certified(self, state: CertifyState) -> Array:
-        return state.certificate.upper - state.certificate.lower <= self.epsilon
+        return _upper(state) - state.certificate.lower <= self.epsilon
 
     def stopped(self, state: CertifyState) -> Array:
         return self.certified(state) | state.refused
@@ -183,11 +194,27 @@ class Certify(TabularLearner):
     def diagnostics(self, key: Array, state: CertifyState) -> dict[str, Array]:
         return {
             "lower": state.certificate.lower,
-            "upper": state.certificate.upper,
+            "upper": _upper(state),
             "certified": self.certified(state),
             "episodes_used": state.starts.sum(dtype=jnp.int32),
             "pooled": state.certificate.pooled.sum(),
         }
+
+
+def _mask(spec: Spec) -> Array:
+    return jnp.ones(spec.table_shape[1:], bool) if spec.allowed is None else spec.allowed
+
+
+def _widest(state: CertifyState) -> tuple[Array, Array]:
+    """The least and the greatest that any episode can pay."""
+    least, greatest = state.spec.horizon * state.rewards.bounds * (1 + rounding())
+    return jnp.minimum(least, 0), jnp.maximum(greatest, 0)
+
+
+def _upper(state: CertifyState) -> Array:
+    """The last plan's upper bound, unless an `Agent` has since been offered a new action."""
+    outdated = (_mask(state.spec) & ~state.certificate.mask).any() & ~state.refused
+    return jnp.where(outdated, _widest(state)[1], state.certificate.upper)
 
 
 def _checked(state: CertifyState, rows: Transitions) -> CertifyState:
