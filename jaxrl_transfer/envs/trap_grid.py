@@ -26,15 +26,15 @@ class TrapGrid(Task):
     """
 
     success: float = setting(0.95, doc="Chance that a move goes as meant.", least=0, most=1)
-    traps: Cells = setting(((1, 2), (2, 1), (2, 3)), doc="[row, column] of each.", static=True)
+    traps: Cells = setting(((1, 2), (2, 1), (2, 3)), doc="[row, column] of each.")
     source_success: float | tuple[float, ...] = setting(
         0.95, doc="The source's success; a list makes a source for each.", least=0, most=1
     )
     source_traps: Cells | tuple[Cells, ...] = setting(
-        (), doc="The source's traps; a list of lists makes a source for each.", static=True
+        (), doc="The source's traps; a list of lists makes a source for each."
     )
-    prize: tuple[int, int] = setting(PRIZE_CELL, doc="The cell that pays 0.15.", static=True)
-    source_prize: tuple[int, int] = setting(PRIZE_CELL, doc="That cell in a source.", static=True)
+    prize: tuple[int, int] = setting(PRIZE_CELL, doc="The cell that pays 0.15.")
+    source_prize: tuple[int, int] = setting(PRIZE_CELL, doc="That cell in a source.")
     source_rotation: int = setting(
         0, doc="A source's action a acts as the target's a + this, modulo 4.", least=0, most=3
     )
@@ -60,7 +60,7 @@ class TrapGrid(Task):
     def _sources(self) -> list[tuple[float, Cells]]:
         success = self.source_success
         successes = list(success) if isinstance(success, tuple | list) else [success]
-        listed = any(not item or not isinstance(item[0], int) for item in self.source_traps)
+        listed = any(not item or isinstance(item[0], tuple | list) for item in self.source_traps)
         traps: list = list(self.source_traps) if listed else [self.source_traps]
         count = max(len(successes), len(traps))
         if {len(successes), len(traps)} - {1, count}:
@@ -76,26 +76,24 @@ class TrapGrid(Task):
         inside = np.pad(((ahead >= 0) & (ahead < size)).all(-1), ((0, 1), (0, 0)))
         stays = np.arange(sink + 1)[:, None]
         neighbour = np.where(inside, np.pad(ahead @ (size, 1), ((0, 1), (0, 0))), stays)
-        for row, column in traps:
-            inside[row * size + column], neighbour[row * size + column] = False, row * size + column
-        if (size - 1, size - 1) not in traps:
-            inside[sink - 1], neighbour[sink - 1] = False, sink
-
+        inside[sink - 1], neighbour[sink - 1] = False, sink
+        trapped = (stays == jnp.array([row * size + column for row, column in traps])).any(1)
+        inside = inside & ~trapped[:, None]
         # Edge k of every action goes in direction k. A move that is not possible cannot slip.
         meant = np.eye(4, dtype=bool)
-        slip = inside[:, None] / np.maximum(inside.sum(1) - 1, 1)[:, None, None]
+        slip = inside[:, None] / jnp.maximum(inside.sum(1) - 1, 1)[:, None, None]
         slippery = jnp.where(meant, success, (1 - success) * slip)
         probability = jnp.where(inside[:, :, None], slippery, meant)
 
         reward, start = np.zeros(sink + 1), np.zeros(sink + 1)
-        for (row, column), amount in [*REWARDS.items(), (prize, PRIZE), ((size - 1,) * 2, 1.0)]:
+        for (row, column), amount in [*REWARDS.items(), ((size - 1,) * 2, 1.0)]:
             reward[row * size + column] += amount
         start[START[0] * size + START[1]] = 1
         return TabularMDP.create(
             self.horizon,
-            neighbour[:, None],
+            jnp.where(trapped[:, None], stays, neighbour)[:, None],
             probability[:, (jnp.arange(4) + rotation) % 4],
-            reward[:, None, None],
+            (reward + PRIZE * (stays[:, 0] == prize[0] * size + prize[1]))[:, None, None],
             start,
             reward_bounds=(0, 1),
             features=np.vstack([cells, (size, size)]),

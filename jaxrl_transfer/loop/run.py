@@ -168,6 +168,7 @@ class Run(PyTree):
     ) -> Position:
         """Play episodes until `going` fails or, on an accelerator, the learner changes phase."""
 
+        @jax.named_scope("episodes")  # by which a profile, or a count of kernels, finds them
         def loop(at: Position, update: Any, holds: Callable[[Any], Any]) -> Position:
             return jax.lax.while_loop(
                 lambda at: going(*at) & holds(at[0].state),

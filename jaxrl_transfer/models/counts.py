@@ -96,9 +96,12 @@ class EmpiricalModel(PyTree):
                 0
             ]
         model, pair, edge = self._locate(0, episode)
-        # Each row gets the moments of all the rows at its pair, so duplicates write the same.
+        # Each row gets the moments of all the rows at its pair, and the first of them writes.
         number = jnp.ravel_multi_index(pair[1:], self.edges.pairs, "clip")
-        weight = jnp.where(number[:, None] == number, episode.weight[:, None], 0)
+        same, row = number[:, None] == number, jnp.arange(length, dtype=jnp.int32)
+        weight = jnp.where(same, episode.weight[:, None], 0)
+        # The others point past the last data set, each to a place of its own, and are dropped.
+        writer = jnp.where((same & (row[:, None] < row)).any(0), len(self.visits) + row, 0)
         added, mean, variance = group_moments(
             weight, episode.reward[:, None], episode.reward_variance[:, None]
         )
@@ -107,13 +110,14 @@ class EmpiricalModel(PyTree):
         moments = merge_moments(*held, mean, variance, share)
 
         def write(model: Self, rows: Any) -> Self:
-            pair, edge, row, (mean, variance) = rows
+            pair, edge, row, writer, (mean, variance) = rows
+            at, once = (writer, *pair[1:]), dict[str, Any](mode="drop", unique_indices=True)
             return model._count(pair, edge, row).replace(
-                reward=model.reward.at[pair].set(mean),
-                reward_variance=model.reward_variance.at[pair].set(variance),
+                reward=model.reward.at[at].set(mean, **once),
+                reward_variance=model.reward_variance.at[at].set(variance, **once),
             )
 
-        return write_rows(write, model, (pair, edge, episode, moments))
+        return write_rows(write, model, (pair, edge, episode, writer, moments))
 
     def add_sources(self, sources: Transitions) -> Self:
         """Count source rows [M, N]."""
