@@ -108,18 +108,31 @@ class TabularMDP(Env):
     def step(
         self, key: Array, state: Array, action: Array, h: Array
     ) -> tuple[Array, Array, Array, Array]:
+        chance, noise = self.luck(key)
+        successor, reward, terminated = self.outcome(self.edge(chance, state, action, h), noise)
+        return successor, successor, reward, terminated
+
+    def luck(self, key: Array) -> tuple[Array, Array]:
+        """A step's uniform draw of its edge, and the noise on its reward."""
         uniform = uniforms(key, ())
-        noise = 0.0 if self.reward_noise is None else self.reward_noise * normal(uniform(1))
+        if self.reward_noise is None:
+            return uniform(0), jnp.zeros(())
+        return uniform(0), self.reward_noise * normal(uniform(1))
+
+    def edge(self, chance: Array, state: Array, action: Array, h: Array) -> Array:
+        """The flat index of the edge that this draw takes."""
         stages, states, actions, width = self.successor.shape
         pair = ((h if stages > 1 else 0) * states + state) * actions + action
         chances: Any = entry(self.probability.reshape(-1, width), pair)
         if width <= FEW_EDGES:
             chances = [entry(self.probability.ravel(), pair * width + k) for k in range(width)]
-        edge = pair * width + _draw(uniform(0), chances)
-        successor, reward, terminated = (
-            entry(table.ravel(), edge) for table in (self.successor, self.reward, self.terminated)
-        )
-        return successor, successor, reward + noise, terminated
+        return pair * width + _draw(chance, chances)
+
+    def outcome(self, edge: Array, noise: Array | float = 0.0) -> tuple[Array, Array, Array]:
+        """The successor, reward and termination of any edges."""
+        tables = self.successor, self.reward, self.terminated
+        successor, reward, terminated = (entry(table.ravel(), edge) for table in tables)
+        return successor, reward + noise, terminated
 
     def log_density(self, obs: Array, action: Array, next_obs: Array, h: Array) -> Array:
         leads_there = at_stage(self.successor, h)[obs, action] == next_obs

@@ -39,11 +39,6 @@ def learner_key(seed: ArrayLike, episode: ArrayLike, number: ArrayLike = 0) -> A
     return jax.random.fold_in(stream_key(seed, Stream.LEARNER, episode), number)
 
 
-def learner_keys(seed: ArrayLike, episode: ArrayLike, horizon: int) -> Array:
-    """An episode's key for the update, then one for each step's action."""
-    return jax.random.split(stream_key(seed, Stream.LEARNER, episode), horizon + 1)
-
-
 def policy_table(policy: Policy, states: int, horizon: int) -> Array:
     """[H, S] the policy's action at each step and state."""
     return jax.vmap(jax.vmap(policy, (0, None)), (None, 0))(jnp.arange(states), jnp.arange(horizon))
@@ -51,32 +46,52 @@ def policy_table(policy: Policy, states: int, horizon: int) -> Array:
 
 def rollout(key: Array, env: Env, act: Callable[[Array, Array], Array]) -> Transitions:
     """One episode [H] with actions `act(obs, h)`. Rows after a termination have weight 0."""
-    spec, horizon = env.spec, env.spec.horizon
-    keys = jax.random.split(key, horizon + 1)
+    spec, steps = env.spec, jnp.arange(env.spec.horizon, dtype=jnp.int32)
+    keys = jax.random.split(key, spec.horizon + 1)
 
-    def step(carry: tuple[Any, ...], inputs: tuple[Array, Array]) -> tuple[Any, Transitions]:
-        (state, obs, alive), (key, h) = carry, inputs
+    def choose(obs: Array, h: Array) -> Array:
         action = jnp.asarray(act(obs, h), jnp.int32)
         if action.ndim:
             raise UserError(f"An action must be one integer, not an array of shape {action.shape}.")
-        state, next_obs, reward, terminated = env.step(key, state, action, h)
-        # Indexing never raises under jit, so a state or action that does not exist fails the run.
-        exists = (action >= 0) & (action < spec.num_actions)
-        if spec.num_states:
-            exists &= (jnp.minimum(obs, next_obs) >= 0) & (
-                jnp.maximum(obs, next_obs) < spec.num_states
-            )
-        if spec.allowed is not None:
-            exists &= spec.allowed[obs, action]
-        reward = jnp.where(alive, jnp.where(exists, reward, jnp.nan), 0).astype(float)
-        terminated = jnp.asarray(terminated, bool)
-        weight = alive.astype(jnp.int32)
-        row = Transitions(obs, action, reward, next_obs, terminated, h, weight, jnp.zeros(()))
-        return (state, next_obs, alive & ~terminated), row
+        return action
 
-    first = *env.reset(keys[0]), jnp.bool_(True)
-    scan: Any = lanes.scan if isinstance(env, TabularMDP) else jax.lax.scan
-    return scan(step, first, (keys[1:], jnp.arange(horizon, dtype=jnp.int32)))[1]
+    walk: Any = _walk_edges if type(env).step is TabularMDP.step else _walk
+    obs, action, reward, next_obs, terminated = walk(env, keys, steps, choose)
+    # Indexing never raises under jit, so a state or action that does not exist fails the run.
+    exists = (action >= 0) & (action < spec.num_actions)
+    if spec.num_states:
+        exists &= (jnp.minimum(obs, next_obs) >= 0) & (jnp.maximum(obs, next_obs) < spec.num_states)
+    if spec.allowed is not None:
+        exists &= spec.allowed[obs, action]
+    alive = steps <= jnp.where(terminated, steps, spec.horizon).min()
+    reward = jnp.where(alive, jnp.where(exists, reward, jnp.nan), 0).astype(float)
+    weight, variance = alive.astype(jnp.int32), jnp.zeros(spec.horizon)
+    return Transitions(obs, action, reward, next_obs, terminated, steps, weight, variance)
+
+
+def _walk(env: Env, keys: Array, steps: Array, choose: Policy) -> tuple[Array, ...]:
+    def step(carry: tuple[Any, Array], inputs: tuple[Array, Array]) -> tuple[Any, Any]:
+        (state, obs), (key, h) = carry, inputs
+        action = choose(obs, h)
+        state, next_obs, reward, terminated = env.step(key, state, action, h)
+        return (state, next_obs), (obs, action, reward, next_obs, jnp.asarray(terminated, bool))
+
+    return jax.lax.scan(step, tuple(env.reset(keys[0])), (keys[1:], steps))[1]
+
+
+def _walk_edges(mdp: TabularMDP, keys: Array, steps: Array, choose: Policy) -> tuple[Array, ...]:
+    """The same, with all that need not wait for the step before taken out of the loop."""
+
+    def step(obs: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        chance, h = inputs
+        action = choose(obs, h)
+        edge = mdp.edge(chance, obs, action, h)
+        return mdp.outcome(edge)[0], (action, edge)
+
+    first, (chances, noise) = mdp.reset(keys[0])[1], jax.vmap(mdp.luck)(keys[1:])
+    action, edge = lanes.scan(step, first, (chances, steps))[1]
+    next_obs, reward, terminated = mdp.outcome(edge, noise)
+    return jnp.append(first, next_obs[:-1]), action, reward, next_obs, terminated
 
 
 def policy_value(key: Array, env: Env, policy: Policy) -> Array:

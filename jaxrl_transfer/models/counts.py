@@ -71,6 +71,10 @@ class EmpiricalModel(PyTree):
         """The maximum-likelihood model of one data set; by default, the target's."""
         return Counts.of(self, data_set).estimate()
 
+    def pooled(self, weights: Array) -> "Counts":
+        """All data sets together, each counted by its `weights`: [D], or [D, T, S, A] by pair."""
+        return Counts.pooled(self, weights)
+
     def on_estimate(self, plan: Callable[[Dynamics], T]) -> T:
         """`plan(self.estimate())`. An accelerator is bound by its reads, so it skips unseen edges.
 

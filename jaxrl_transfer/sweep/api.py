@@ -145,7 +145,7 @@ class Sweep:
 def _import_reporting(draws: bool) -> Any:
     frames = importlib.import_module("jaxrl_transfer.sweep.frames")
     if draws:
-        importlib.import_module("jaxrl_transfer.report.page")
+        importlib.import_module("jaxrl_transfer.report.page").warm_up()
     return frames
 
 

@@ -77,11 +77,7 @@ def works(seconds):
     for learner in ("psrl", "adaptive"):
         top = {"source": {"collect": "every-pair", "samples": 100}}
         sampling = {"config": config(learner, 4, top=top)}
-        peers = {"on JAX's Dirichlet sampler": ours(**sampling, library_gamma=True)}
-        yield Work(
-            f"{learner}, 4 seeds", sampling, peers, BACKUP_FLOPS, quick=learner == "adaptive"
-        )
-
+        yield Work(f"{learner}, 4 seeds", sampling, {}, quick=learner == "adaptive")
     kernel = config(
         "rwt-kernel",
         task={"name": "smooth-grid"},
@@ -155,6 +151,8 @@ def _rows(work, seconds, limit):
         f"{one['peak_mb']:,.0f}",
         f"{one['rate'] * work.flops / limit:.0%}" if work.flops else "",
     ]
+    if not work.peers:
+        yield [*row, "", "", ""]
     for name, measure in work.peers.items():
         peer = measure()
         if "missing" in peer:

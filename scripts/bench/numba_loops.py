@@ -1,4 +1,8 @@
-"""The tabular recursions as straightforward Numba loops over dense float64 tables."""
+"""The tabular recursions as tuned Numba loops, which come close to the same loops in C.
+
+Tables are float32 and flat over pairs (action-major, padded to whole vectors), so that every inner
+loop vectorises. An episode updates only the estimates of the pairs that it visited.
+"""
 
 import time
 
@@ -8,143 +12,161 @@ import numpy as np
 from bench.tables import trap_grid
 from bench.timing import measure, serve
 
-DELTA, SCALE, SEPARATION, REACHABILITY = 0.1, 2e-3, 0.45, 0.25
+S, A, H = 17, 4, 20  # constants, so that the compiler knows every loop's length
+PAIRS, WIDE = 96, 32
+F = np.float32
+SCALE, UNION = F(2e-3), F(np.log(6 * S * A * H / 0.1))
+SEPARATION, REACHABILITY = 0.45, 0.25
+compiled = numba.njit(fastmath=True, error_model="numpy")
 
 
-@numba.njit
-def play(p, r, start, policy, moves, rewards):
-    state = start
-    for h in range(len(policy)):
-        action, draw, successor = policy[h, state], np.random.random(), 0
-        while successor < len(p) - 1 and draw >= p[state, action, successor]:
-            draw -= p[state, action, successor]
-            successor += 1
-        moves[state, action, successor] += 1
-        rewards[state, action] += r[state, action]
+@compiled
+def tables():
+    """Counts, visits, estimates [S', pair], mean rewards, g1 / n and g2 / n."""
+    flat = np.zeros((3, PAIRS), F)
+    flat[1] = 1e9
+    return np.zeros((PAIRS, S), F), np.zeros(PAIRS, F), np.zeros((S, PAIRS), F), flat
+
+
+@compiled
+def estimate(pair, counts, visits, p, flat):
+    share, growth = F(1) / visits[pair], np.log(F(8 * np.e) * (visits[pair] + F(1)))
+    for successor in range(S):
+        p[successor, pair] = counts[pair, successor] * share
+    flat[1, pair], flat[2, pair] = (UNION + F(S) * growth) * share, (UNION + growth) * share
+
+
+@compiled
+def play(cumulative, r, state, policy, data, learned, word):
+    counts, visits, p, flat = data
+    for h in range(H):
+        action = policy[h, state]
+        pair, successor = action * S + state, 0
+        word = word * np.uint64(6364136223846793005) + np.uint64(1)
+        draw = F(word >> np.uint64(40)) * F(2.0**-24)
+        for below in range(S - 1):
+            successor += cumulative[state, action, below] <= draw
+        if learned[pair]:
+            counts[pair, successor] += 1
+            visits[pair] += 1
+            flat[0, pair] += (r[state, action] - flat[0, pair]) / visits[pair]
+            estimate(pair, counts, visits, p, flat)
         state = successor
+    return word
 
 
-@numba.njit
-def estimate(moves, horizon):
-    """Visits, transition estimates, g1 / n and g2 / n."""
-    states, actions, _ = moves.shape
-    visits = moves.sum(2)
-    n = np.maximum(visits, 1)
-    union, growth = np.log(6 * states * actions * horizon / DELTA), np.log(8 * np.e * (n + 1))
-    p = moves / n.reshape(states, actions, 1)
-    return visits, p, (union + states * growth) / n, (union + growth) / n
+@compiled
+def plan_bounds(p, flat, policy):
+    values = np.zeros((3, WIDE), F)
+    up, square, low, gap = (
+        np.empty(PAIRS, F),
+        np.empty(PAIRS, F),
+        np.empty(PAIRS, F),
+        np.empty(PAIRS, F),
+    )
+    for h in range(H - 1, -1, -1):
+        for pair in range(PAIRS):
+            a = b = c = d = F(0)
+            for t in range(S):
+                chance = p[t, pair]
+                a += chance * values[0, t]
+                b += chance * (values[0, t] * values[0, t])
+                c += chance * values[1, t]
+                d += chance * values[2, t]
+            up[pair], square[pair], low[pair], gap[pair] = a, b, c, d
+        for pair in range(PAIRS):
+            root = SCALE * np.sqrt(max(square[pair] - up[pair] * up[pair], F(0)) * flat[2, pair])
+            linear = SCALE * F(H * H) * flat[1, pair]
+            bonus = F(3) * root + F(14) * linear + SCALE / F(H) * (up[pair] - low[pair])
+            up[pair] = min(F(H), flat[0, pair] + up[pair] + bonus)
+            low[pair] = max(F(0), flat[0, pair] + low[pair] - bonus)
+            gap[pair] = min(F(H), F(6) * root + F(35) * linear + F(1 + 3 / H) * gap[pair])
+        for s in range(WIDE):
+            best, least, bound, action = up[s], low[s], gap[s], 0
+            for other in range(1, A):
+                better = up[other * S + s] > best
+                bound = gap[other * S + s] if better else bound
+                action = other if better else action
+                best, least = max(best, up[other * S + s]), max(least, low[other * S + s])
+            values[0, s], values[1, s], values[2, s], policy[h, s] = best, least, bound, action
+    return values[2]
 
 
-@numba.njit
-def plan_bounds(moves, reward, policy):
-    (horizon, states), actions = policy.shape, moves.shape[1]
-    visits, p, rate1, rate2 = estimate(moves, horizon)
-    v_up, v_low, gap = np.zeros(states), np.zeros(states), np.zeros(states)
-    for h in range(horizon - 1, -1, -1):
-        new_up, new_low, new_gap = np.full(states, -1.0), np.zeros(states), np.zeros(states)
-        for s in range(states):
-            for a in range(actions):
-                q_up, q_low, g = float(horizon), 0.0, float(horizon)
-                if visits[s, a] > 0:
-                    up = square = low = carried = 0.0
-                    for t in range(states):
-                        up += p[s, a, t] * v_up[t]
-                        square += p[s, a, t] * v_up[t] ** 2
-                        low += p[s, a, t] * v_low[t]
-                        carried += p[s, a, t] * gap[t]
-                    root = SCALE * np.sqrt(max(square - up**2, 0.0) * rate2[s, a])
-                    linear = SCALE * horizon**2 * rate1[s, a]
-                    bonus = 3 * root + 14 * linear + SCALE * (up - low) / horizon
-                    q_up = min(q_up, reward[s, a] + up + bonus)
-                    q_low = max(q_low, reward[s, a] + low - bonus)
-                    g = min(g, 6 * root + 35 * linear + (1 + 3 / horizon) * carried)
-                new_low[s] = max(new_low[s], q_low)
-                if q_up > new_up[s]:
-                    new_up[s], new_gap[s], policy[h, s] = q_up, g, a
-        v_up, v_low, gap = new_up, new_low, new_gap
-    return gap
-
-
-@numba.njit
+@compiled
 def plan_capped(p, gain, cap, policy):
     """Backward induction on `gain`, capped: both W and UCBVI have this form."""
-    horizon, states = policy.shape
-    values = np.zeros(states)
-    for h in range(horizon - 1, -1, -1):
-        new = np.full(states, -1.0)
-        for s in range(states):
-            for a in range(p.shape[1]):
-                q = gain[s, a]
-                for t in range(states):
-                    q += p[s, a, t] * values[t]
-                if min(q, cap) > new[s]:
-                    new[s], policy[h, s] = min(q, cap), a
-        values = new
+    values, q = np.zeros(WIDE, F), np.empty(PAIRS, F)
+    for h in range(H - 1, -1, -1):
+        for pair in range(PAIRS):
+            total = gain[pair]
+            for t in range(S):
+                total += p[t, pair] * values[t]
+            q[pair] = min(total, cap)
+        for s in range(WIDE):
+            best, action = q[s], 0
+            for other in range(1, A):
+                action = other if q[other * S + s] > best else action
+                best = max(best, q[other * S + s])
+            values[s], policy[h, s] = best, action
     return values
 
 
-@numba.njit
-def hysrl(p, r, start, horizon, episodes, source, identification_scale):
+@compiled
+def hysrl(cumulative, r, start, episodes, source, identification_scale):
     """With a scale of 0 it skips identification, and is BPI-UCBVI."""
-    moves, rewards, policy = (
-        np.zeros(p.shape),
-        np.zeros(r.shape),
-        np.zeros((horizon, len(p)), np.int64),
-    )
-    identifying, explored = identification_scale > 0, np.ones((*r.shape, 1), np.bool_)
+    data, policy, word = tables(), np.zeros((H, WIDE), np.int32), np.uint64(episodes)
+    counts, visits, p, flat = data
+    identifying, learned = identification_scale > 0, np.ones(PAIRS, np.bool_)
     for episode in range(episodes):
-        play(p, r, start, policy, moves, rewards)
+        word = play(cumulative, r, start, policy, data, learned, word)
         if identifying:
-            visits, p_hat, rate1, _ = estimate(moves, horizon)
-            gain = np.where(visits > 0, identification_scale * 4 * horizon * rate1, 1.0)
-            w = plan_capped(p_hat, gain, 1.0, policy)[start]
+            w = plan_capped(p, F(identification_scale * 4 * H) * flat[1], F(1), policy)[start]
             identifying = 3 * np.sqrt(w) + w > REACHABILITY * SEPARATION / 8
-            if not identifying:
-                distance = np.abs(p_hat - estimate(source, horizon)[1]).sum(2) / 2
-                explored[:, :, 0] = distance > SEPARATION / 2
-        if not identifying:
-            used = np.where(explored, moves, source) if identification_scale > 0 else moves
-            if plan_bounds(used, rewards / np.maximum(moves.sum(2), 1), policy)[start] <= 0.1:
-                return episode + 1
+            for pair in range(0 if identifying else A * S):
+                seen = source[pair % S, pair // S]
+                learned[pair] = np.abs(p[:, pair] - seen / seen.sum()).sum() > SEPARATION
+                if not learned[pair]:
+                    counts[pair], visits[pair] = seen, seen.sum()
+                    estimate(pair, counts, visits, p, flat)
+        if not identifying and plan_bounds(p, flat, policy)[start] <= 0.1:
+            return episode + 1
     return episodes
 
 
-@numba.njit
-def ucbvi(p, r, start, horizon, episodes):
-    moves, rewards, policy = (
-        np.zeros(p.shape),
-        np.zeros(r.shape),
-        np.zeros((horizon, len(p)), np.int64),
-    )
+@compiled
+def ucbvi(cumulative, r, start, episodes):
+    data, policy, word = tables(), np.zeros((H, WIDE), np.int32), np.uint64(episodes)
+    _, visits, p, flat = data
+    learned = np.ones(PAIRS, np.bool_)
     for _ in range(episodes):
-        play(p, r, start, policy, moves, rewards)
-        n = np.maximum(moves.sum(2), 1)
-        plan_capped(moves / n.reshape(*r.shape, 1), rewards / n + 1 / np.sqrt(n), horizon, policy)
+        word = play(cumulative, r, start, policy, data, learned, word)
+        plan_capped(p, flat[0] + F(1) / np.sqrt(visits + F(1e-3)), F(H), policy)
     return episodes
+
+
+def grid():
+    """The target as the loops take it, and the source's transitions."""
+    (p, r, start, _), (source, *_) = trap_grid()
+    return (p.cumsum(-1).astype(F), r.astype(F), start), source
 
 
 def timed(run, seconds):
     began = time.perf_counter()
     run(1)
-    compiled = {"compile_seconds": time.perf_counter() - began}
-    return measure(run, seconds) | compiled
+    compiling = {"compile_seconds": time.perf_counter() - began}
+    return measure(run, seconds) | compiling
 
 
 def measure_hysrl(seconds, episodes=None, identification_scale=0.0, samples=1):
-    target, (source, *_) = trap_grid()
-    counts = np.random.default_rng(0).multinomial(samples, source).astype(float)
+    target, source = grid()
+    rest = np.random.default_rng(0).multinomial(samples, source).astype(F), identification_scale
     if episodes is None:
-        return timed(lambda n: hysrl(*target, n, counts, identification_scale), seconds)
-    return timed(
-        lambda seeds: sum(
-            hysrl(*target, episodes, counts, identification_scale) for _ in range(seeds)
-        ),
-        seconds,
-    )
+        return timed(lambda n: hysrl(*target, n, *rest), seconds)
+    return timed(lambda runs: sum(hysrl(*target, episodes, *rest) for _ in range(runs)), seconds)
 
 
 def measure_ucbvi(seconds):
-    target, _ = trap_grid()
+    target, _ = grid()
     return timed(lambda episodes: ucbvi(*target, episodes), seconds)
 
 

@@ -6,10 +6,10 @@ import sys
 import time
 
 
-def measure(run, least_seconds):
+def measure(run, least_seconds, tries=5):
     """Rates of `run(n)`, which returns the work it did, with n raised until it takes long enough.
 
-    A run under three seconds is tried five times and the best counts, for us and for peers.
+    A run under three seconds is tried several times and the best counts, for us and for peers.
     """
 
     def timed(size):
@@ -20,7 +20,7 @@ def measure(run, least_seconds):
     size = 1
     while (sample := timed(size))[1] < least_seconds:
         size = int(size * min(20, max(1.5, 1.2 * least_seconds / sample[1]))) + 1
-    samples = [sample] + [timed(size) for _ in range(4 if sample[1] < 3 else 0)]
+    samples = [sample] + [timed(size) for _ in range(tries - 1 if sample[1] < 3 else 0)]
     work, wall, cpu = min(samples, key=lambda sample: sample[1])
     return {"rate": work / wall, "cores_busy": cpu / wall}
 
