@@ -1,4 +1,4 @@
-"""The figures in docs/logs.md. Usage: python scripts/log_figures.py shift|suite|states|rows"""
+"""The figures in docs/logs.md. Usage: python scripts/log_figures.py shift|decisions|states|rows"""
 
 import argparse
 import multiprocessing
@@ -7,6 +7,7 @@ import tempfile
 import time
 import tomllib
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,18 +16,12 @@ import pyarrow as pa
 import pyarrow.csv
 
 from jaxrl_transfer import make_source, make_task, offline, tune_cpu
-from jaxrl_transfer.core import settings
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.protocols import FixedTask
 from jaxrl_transfer.envs.shift import shifted_set
-from jaxrl_transfer.loop.rollout import Stream, stream_key
-from jaxrl_transfer.sweep.config import Config, Expansion
 from jaxrl_transfer.sweep.document import PRESETS
 
-
-@jax.jit
-def target_of(task, seed):
-    return task.build(stream_key(seed, Stream.TASK))[0]
+FORMAT = {"float_format": "{:.3g}".format, "col_space": 9}
 
 
 def target_log(target, samples, seed):
@@ -50,52 +45,166 @@ def shift(seeds):
     print(found.value_counts().rename("seeds").reset_index().to_string(index=False))
 
 
-def plain_policy(logs, spec):
+class Known(NamedTuple):
+    """A finite task in NumPy, as [S, A, K] edges."""
+
+    probability: np.ndarray
+    successor: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    start: np.ndarray
+    horizon: int
+    noise: float = 0.0
+
+    @classmethod
+    def of(cls, mdp):
+        edges = mdp.probability, mdp.successor, mdp.reward, mdp.terminated
+        noise = 0.0 if mdp.reward_noise is None else float(mdp.reward_noise)
+        return cls(*(np.asarray(x[0]) for x in edges), np.asarray(mdp.start), mdp.horizon, noise)
+
+    def q(self, values):
+        later = values[self.successor] * ~self.terminated
+        return (self.probability * (self.reward + later)).sum(-1)
+
+    def best(self):
+        values, policy = np.zeros(len(self.start)), []
+        for _ in range(self.horizon):
+            policy.insert(0, self.q(values).argmax(1))
+            values = self.q(values).max(1)
+        return np.array(policy)
+
+    def value(self, policy, random=0.0):
+        """Of `policy` [H, S], with this share of random actions."""
+        values = np.zeros(len(self.start))
+        for actions in policy[::-1]:
+            q = self.q(values)
+            values = (1 - random) * q[np.arange(len(q)), actions] + random * q.mean(1)
+        return self.start @ values
+
+    def log(self, policy, random, episodes, rng):
+        def draw(chances):
+            cumulative = chances.cumsum(-1)
+            return (cumulative < rng.random((len(chances), 1)) * cumulative[:, -1:]).sum(1)
+
+        episode, state, parts = np.arange(episodes), draw(np.tile(self.start, (episodes, 1))), []
+        for step in range(self.horizon):
+            chance = rng.integers(self.reward.shape[1], size=len(state))
+            action = np.where(rng.random(len(state)) < random, chance, policy[step, state])
+            edge = state, action, draw(self.probability[state, action])
+            reward = self.reward[edge] + self.noise * rng.normal(size=len(state))
+            after, ended = self.successor[edge], self.terminated[edge]
+            parts.append((episode, np.full_like(state, step), state, action, reward, after, ended))
+            episode, state = episode[~ended], after[~ended]
+        columns = "episode", "step", "state", "action", "reward", "next_state", "terminated"
+        return pd.DataFrame(
+            dict(zip(columns, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+        )
+
+
+def machine(risk):
+    """It ages from 0 to 7. A run pays 5, or rarely fails and costs 200. A service renews it."""
+    age = np.arange(8)[:, None, None]
+    fails = risk * (1 + age) * np.array([1, 0])[:, None]
+    probability = np.concatenate([1 - fails, fails], -1)
+    successor = np.minimum(age + 1, 7) * np.array([[1, 0], [0, 0]])
+    reward = np.broadcast_to([[5.0, -200], [-3, -3]], successor.shape)
+    return Known(probability, successor, reward, reward > np.inf, np.eye(8)[0], 20)
+
+
+def adverts(rates):
+    """One page, on which each advert is clicked at its own small rate."""
+    probability = np.stack([1 - rates, rates], -1)[None]
+    reward = np.broadcast_to([0.0, 1], probability.shape)
+    return Known(probability, 0 * reward.astype(int), reward, reward > 1, np.ones(1), 50)
+
+
+def cases(names):
+    """Each case's name, target, old rule, and a function that draws its source logs."""
+
+    def from_logs(name, source, target):
+        rule = source.best()
+        return name, target, rule, lambda rng: [source.log(rule, 0.3, 1000, rng)]
+
+    rates = np.linspace(0.012, 0.002, 10)
+    own = {
+        "rare-failures": (machine(0.002), machine(0.006)),
+        "rare-clicks": (adverts(rates), adverts(rates * np.where(rates > 0.01, 0.3, 1))),
+    }
+    document = tomllib.loads(PRESETS["shift-suite"].read_text("utf-8"))
+    for name in names or [*document["cases"], *own]:
+        if name in own:
+            yield from_logs(name, *own[name])
+            continue
+        table = dict(document["cases"][name]["task"])
+        task = make_task(table.pop("name"), **table).load()
+        target, sources = jax.device_get(jax.jit(type(task).build)(task, jax.random.key(0)))
+        count = len(sources.start)
+        sources = [Known.of(jax.tree.map(lambda x, m=m: x[m], sources)) for m in range(count)]
+        rule = sources[0].best()
+        logs = lambda rng, x=sources, rule=rule: [y.log(rule, 0.3, 1000, rng) for y in x]  # noqa: E731
+        yield name, Known.of(target), rule, logs
+
+
+def plain_policy(logs, rule, actions):
     """[H, S] by planning on the pooled rows as if they were the truth, among tried actions."""
-    log, shape = pd.concat(logs), (spec.num_states, spec.num_actions)
-    pair = log["state"].to_numpy(), log["action"].to_numpy()
-    visits, paid, moves = np.zeros(shape), np.zeros(shape), np.zeros((*shape, shape[0]))
-    np.add.at(visits, pair, 1)
-    np.add.at(paid, pair, log["reward"].to_numpy())
-    np.add.at(moves, (*pair, log["next_state"].to_numpy()), ~log["terminated"].to_numpy())
-    policy, values = [], np.zeros(shape[0])
-    for _ in range(spec.horizon):
-        q = np.where(visits > 0, (paid + moves @ values) / np.maximum(visits, 1), -np.inf)
-        values = np.where(visits.any(1), q.max(1), 0)
-        policy.insert(0, q.argmax(1))
+    log, states = pd.concat(logs), rule.shape[1]
+    pair = (log["state"] * actions + log["action"]).to_numpy()
+    reward, after, ended = (log[x].to_numpy() for x in ("reward", "next_state", "terminated"))
+    visits = np.bincount(pair, minlength=states * actions).reshape(states, actions)
+    policy, values = [], np.zeros(states)
+    for old in rule[::-1]:
+        totals = np.bincount(pair, reward + values[after] * ~ended, visits.size)
+        q = np.where(visits > 0, totals.reshape(visits.shape) / visits.clip(1), -np.inf)
+        seen = visits.any(1)
+        values = np.where(seen, q.max(1), q.max(1)[seen].mean())
+        policy.insert(0, np.where(seen, q.argmax(1), old))
     return np.array(policy)
 
 
-@jax.jit
-def exact_values(target, policies):
-    return target.optimal_value(), jax.vmap(target.value)(policies)
+def one_run(target, rule, sources, episodes, rng):
+    log = target.log(rule, 0.1, episodes, rng)
+    found, policy = offline.fit(sources, log, target.horizon), rule.copy()
+    policy[found.policy["step"], found.policy["state"]] = found.policy["action"]
+    truth, actions = target.value(policy), target.reward.shape[1]
+    gain = truth - target.value(rule, 0.1)
+    pooled, alone = (plain_policy(x, rule, actions) for x in ([*sources, log], [log]))
+    return {
+        "error": found.value - truth,
+        "holds": found.interval[0] - 1e-4 <= truth <= found.interval[1] + 1e-4,
+        "gain holds": found.gain_interval[0] - 1e-4 <= gain <= found.gain_interval[1] + 1e-4,
+        "width": found.interval[1] - found.interval[0],
+        "fit": truth,
+        "pooled": target.value(pooled),
+        "alone": target.value(alone),
+    }
 
 
-def suite(seeds):
-    """Gaps over the shift suite with 5 target samples a pair, as a percentage of |V*|."""
-    document = tomllib.loads(PRESETS["shift-suite"].read_text("utf-8"))
-    document |= {"learners": {"adaptive": {}}, "baseline": "adaptive", "grid": {}}
+def decisions(seeds, names, first_seed):
+    """`fit` on logs of a rule that seldom explores, against each task's exact values."""
     rows = []
-    for cell in Expansion(settings.build(Config, document, ""), Path(), {}, {}).cells():
-        for seed in range(seeds):
-            target = target_of(cell.task, seed)
-            old, new = (
-                offline.collect_logs(cell.task, cell.source, seed),
-                target_log(target, 5, seed),
+    for name, target, rule, draw_sources in cases(names):
+        old = target.value(rule)
+        room, sources = target.value(target.best()) - old, draw_sources(np.random.default_rng(0))
+        for episodes in (5, 20, 100):
+            rngs = (np.random.default_rng([episodes, first_seed + seed]) for seed in range(seeds))
+            runs = pd.DataFrame([one_run(target, rule, sources, episodes, rng) for rng in rngs])
+            mean, noise = runs.mean(), runs["error"].std()
+            ahead = runs["fit"] - runs[mean[["pooled", "alone"]].idxmax()]
+            row = {"case": name, "episodes": episodes, "room": room, "bias": mean["error"]}
+            row |= {"noise": noise, **mean[["holds", "gain holds", "width"]]}
+            row |= {**(mean[["fit", "pooled", "alone"]] - old)}
+            row["biased"] = abs(row["bias"]) > (room / 4 if room > noise else noise) + 1e-4
+            row["behind"] = ahead.mean() < -2 * ahead.sem() - 1e-4
+            rows.append(row)
+            print(
+                pd.DataFrame([row]).to_string(index=False, header=len(rows) == 1, **FORMAT),
+                flush=True,
             )
-            (start, *others), horizon = np.flatnonzero(target.start), target.spec.horizon
-            found = offline.fit(old, new, horizon, start=None if others else start)
-            policies = [found.policy["action"].to_numpy().reshape(horizon, -1)]
-            policies += [plain_policy(logs, target.spec) for logs in (old, [new], [*old, new])]
-            best, values = jax.device_get(exact_values(target, np.array(policies)))
-            covered = np.nan if others else found.interval[0] <= values[0] <= found.interval[1]
-            rows.append(
-                (cell.coordinates["case"], *100 * (best - values) / abs(best), 100 * covered)
-            )
-    columns = ["case", "fit", "source alone", "target alone", "pooled", "interval covers, %"]
-    means = pd.DataFrame(rows, columns=columns).groupby("case", sort=False).mean()
-    means = pd.concat([means, means.agg(["mean", "median"])])
-    print(means.to_string(float_format="{:.1f}".format))
+    table = pd.DataFrame(rows)
+    table[["holds in 90%", "gain holds in 90%"]] = table[["holds", "gain holds"]] >= 0.9
+    totals = dict.fromkeys(["biased", "behind", "holds in 90%", "gain holds in 90%"], "sum")
+    totals = {"case": "count", **totals, "holds": "mean", "gain holds": "mean"}
+    print(table.groupby("episodes").agg(totals).to_string(**FORMAT))
 
 
 def ring_log(rows, states, seed, drift=0):
@@ -141,15 +250,17 @@ def measure(work, *logs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figure", choices=["shift", "suite", "states", "rows"])
+    parser.add_argument("figure", choices=["shift", "decisions", "states", "rows"])
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--cases", nargs="+", help="Of `decisions`; by default, all.")
     options = parser.parse_args()
     tune_cpu()
     match options.figure:
         case "shift":
             shift(options.seeds)
-        case "suite":
-            suite(options.seeds)
+        case "decisions":
+            decisions(options.seeds, options.cases, options.first_seed)
         case "states":
             logs = (2_000_000, 20_000, 0), (400_000, 20_000, 1, 3)
             measure(lambda old, new: offline.fit(old, new, 20).interval, *logs)

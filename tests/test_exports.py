@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
-from jaxrl_transfer import Spec, UserError, make_source
+from jaxrl_transfer import Spec, UserError, make_learner, make_source
 from jaxrl_transfer.logs.log import read_log
 from jaxrl_transfer.logs.names import tidy_name
 from jaxrl_transfer.logs.rows import to_rows
@@ -243,3 +243,10 @@ def test_a_source_takes_columns():
         columns=SHOP_ROLES | {"state": "stock"},
     )
     assert source.load(tiny_task()).rows.next_obs.tolist() == [[1, 2, 1]]
+
+
+def test_a_learner_can_refuse_a_reward_that_merging_would_hide():
+    log = pd.DataFrame([(0, 0, -1, 0), (0, 0, 2, 0)], columns=USUAL)
+    source = make_source("logs", logs=[log]).load(tiny_task())
+    with pytest.raises(UserError, match="Source log 1 has a reward of -1"):
+        source.check(make_learner("certify"), tiny_task())

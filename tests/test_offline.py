@@ -1,48 +1,48 @@
-"""`shift` and `fit`, as functions and as commands."""
+"""`shift`, `fit` and `evaluate` on finite states, as functions and as commands.
 
+The posterior is slow to compile, so every task here has 4 states and 2 actions, and one program
+serves them all.
+"""
+
+import html
 import json
+import subprocess
+import sys
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
 
-from jaxrl_transfer import UserError, make_source, make_task, offline
+from jaxrl_transfer import Agent, UserError, offline
 from jaxrl_transfer.cli import main
-from jaxrl_transfer.core.data import stack
-from jaxrl_transfer.core.protocols import FixedTask
+from jaxrl_transfer.logs.log import read_log
 from jaxrl_transfer.offline import picture
+from jaxrl_transfer.offline.named import NamedLogs
+from jaxrl_transfer.offline.practice import Practice
+from jaxrl_transfer.offline.tally import FOLDS, Tally
 
 COLUMNS = ["state", "action", "reward", "next_state", "terminated"]
+H = 10  # the horizon that `shift` uses too
 
 
 def log(*groups):
-    """Each group is a count and a row. All the logs here have 4 states, so they share programs."""
+    """Each group is a count and a row."""
     return pd.DataFrame([row for count, *row in groups for _ in range(count)], columns=COLUMNS)
+
+
+def sites(rng, means, rows, deviation=3.0):
+    """Each of four states stays as it is, and pays `means` [S, A] with noise."""
+    state, action = (
+        np.indices((4, 2)).reshape(2, -1).repeat(np.broadcast_to(rows, (4, 2)).ravel(), 1)
+    )
+    reward = np.broadcast_to(means, (4, 2))[state, action] + deviation * rng.normal(size=len(state))
+    names = np.array(list("abcd"))[state]
+    return pd.DataFrame({"state": names, "action": action, "reward": reward, "next_state": names})
 
 
 @pytest.fixture(autouse=True)
 def no_cache_in_home(monkeypatch):
     monkeypatch.setattr("jaxrl_transfer.core.runtime.cache_compiled_programs", lambda: None)
-
-
-def test_shift_finds_the_trap_grids_changed_pairs_and_no_others():
-    task = make_task("trap-grid")
-    target, _ = task.build(jax.random.key(0))
-    old, new = (
-        offline.collect_logs(FixedTask(target, sources), make_source("every-pair", samples=n), n)[0]
-        for sources, n in ((task.build(jax.random.key(0))[1], 1000), (stack([target]), 50))
-    )
-    table = offline.shift(old, new)
-    changed = table[table["verdict"] == "changed"]
-    # Every action of the three traps, but for the one that already ran into a wall.
-    expected = [(state, action) for state in (6, 9, 11) for action in range(4)]
-    expected.remove((11, 1))
-    assert list(zip(changed["state"], changed["action"], strict=True)) == expected
-
-    old, new = (x.groupby(["state", "action"])["next_state"].value_counts(True) for x in (old, new))
-    distance = old.sub(new, fill_value=0).abs().groupby(["state", "action"]).sum() / 2
-    np.testing.assert_allclose(table["distance"], distance, atol=1e-5)
 
 
 OLD = log(
@@ -51,16 +51,14 @@ OLD = log(
     (200, "town", "ferry", 10, "sold", True),
 )
 NEW = log((60, "home", "bridge", -1, "sunk", True), (60, "town", "ferry", 10, "sold", True))
+TRIED = pd.concat([NEW, OLD[200:260]])
 
 
 def test_shift_tells_changed_from_same_from_unknown():
     table = offline.shift(OLD, NEW)
-    assert table.columns[:7].tolist() == (
-        ["state", "action", "source_count", "target_count", "distance", "p_changed", "verdict"]
-    )
-    assert table[
-        ["state", "action", "source_count", "target_count", "verdict"]
-    ].values.tolist() == [
+    shown = ["state", "action", "source_count", "target_count", "distance", "p_changed", "verdict"]
+    assert table.columns[:7].tolist() == shown
+    assert table[[*shown[:4], "verdict"]].values.tolist() == [
         ["home", "bridge", 200, 60, "changed"],
         ["home", "ferry", 200, 0, "unsure"],
         ["town", "bridge", 0, 0, "unsure"],
@@ -77,60 +75,202 @@ def test_shift_sees_a_new_reward_and_a_new_ending():
     assert elsewhere[["verdict", "distance"]].tolist() == ["changed", 1]
 
 
-@pytest.mark.parametrize("rows", [5, 50, 500])
-def test_shift_never_calls_a_moderate_change_the_same(rows):
-    """Of 200 pairs with rare large losses, 20 reweight their outcomes and 20 pay slightly more."""
-    rng = np.random.default_rng(rows)
+def failures(rate, rows, seed):
+    counts = np.random.default_rng(seed).binomial(rows, rate, 6)
+    pairs = [(state, action) for state in "abc" for action in range(2)]
+    table = [(*x, 0, x[0], False, rows - n) for x, n in zip(pairs, counts, strict=True)]
+    table += [(*x, 0, "failed", True, n) for x, n in zip(pairs, counts, strict=True)]
+    return pd.DataFrame(table, columns=[*COLUMNS, "count"])
 
-    def draw(rows, moved):
-        state = np.arange(200).repeat(rows)
-        edges = np.where((moved & (state < 20))[:, None], [0.1, 0.95], [0.5, 0.95])
-        after = (rng.random((len(state), 1)) > edges).sum(1)
-        reward = np.where(state < 40, 0.01 * (moved & (state >= 20)), -100 * (after == 2))
-        return pd.DataFrame({"state": state, "action": 0, "reward": reward, "next_state": after})
 
-    verdict = offline.shift(draw(500, False), draw(rows, True))["verdict"]
-    assert (verdict[:40] != "same").all() and (verdict[40:] != "changed").all()
-    assert (verdict[20 * (rows < 500) : 40] == "changed").all()
-    assert ((verdict[40:] == "same").mean() > 0.5) == (rows > 5)
+def test_same_means_that_a_doubled_failure_rate_is_ruled_out():
+    old = failures(0.01, 20_000, 0)
+    for rows in (300, 1500):
+        doubled = offline.shift(old, failures(0.02, rows, 1))
+        assert "same" not in set(doubled["verdict"])
+    assert "the chance of ending in 'failed' rose from" in doubled.attrs["shared"][0]
+    assert set(offline.shift(old, failures(0.01, 300, 1))["verdict"]) == {"unsure"}
+    steady = offline.shift(old, failures(0.01, 20_000, 1))
+    assert set(steady["verdict"]) == {"same"} and not steady.attrs["shared"]
+
+
+def test_shift_leads_with_what_moved_in_common_from_each_source():
+    rng, means = np.random.default_rng(0), np.array([100, 90]) + 5 * np.arange(4)[:, None]
+    sources = [sites(rng, means + x, 200, 0.1) for x in (30, 0, np.array([0, -8]))]
+    table = offline.shift(sources, sites(rng, means, 100, 0.1))
+    first, second = table.attrs["shared"]
+    assert first.startswith("Since source 1: Every reward fell by 30")
+    assert second.startswith("Since source 3: Rewards of action '1' rose by ")
+    assert float(second.split()[9]) == pytest.approx(8, abs=0.3)
+    assert (table["verdict"] == "changed").groupby(table["source"]).sum().tolist() == [8, 0, 4]
 
 
 def test_fit_takes_each_pair_from_the_log_that_knows_it():
-    found = offline.fit(OLD, NEW, 2, start="home")
+    found = offline.fit(OLD, NEW, H, start="home")
     assert found.policy.columns.tolist() == ["step", "state", "action", "value", "has_data"]
     first = found.policy[found.policy["step"] == 0].set_index("state")
     assert first.loc[["home", "town"], "action"].tolist() == ["ferry", "ferry"]
     assert first["has_data"].to_dict() == {"home": True, "sold": False, "sunk": False, "town": True}
     assert first.loc["sold", "value"] == 0 and found.value == pytest.approx(first["value"]["home"])
-    assert found.interval[0] < found.value < found.interval[1]
     # The plan rests on a ferry that the target has never tried.
     assert ["home", "ferry"] in found.more_data[["state", "action"]][:2].values.tolist()
+    assert found.source_only > 0.4 and found.no_data == 0
 
-    tried = offline.fit(OLD, pd.concat([NEW, OLD[200:300]]), 2, start="home")
+    tried = offline.fit(OLD, TRIED, H, start="home")
     assert tried.value == pytest.approx(7, abs=0.3) and tried.interval[0] <= 7 <= tried.interval[1]
     assert np.ptp(tried.interval) < np.ptp(found.interval)
+    # Half of the target's rows at home take the bridge, which is worth -1.
+    assert tried.gain == pytest.approx(4, abs=0.3) and 2 < tried.gain_interval[0] < 4
+    assert tried.changes.iloc[0][["state", "now", "action"]].tolist() == ["home", "bridge", "ferry"]
+    assert tried.changes["gain"].sum() == pytest.approx(tried.gain, abs=0.2)
+
+
+def test_an_action_is_not_preferred_because_its_data_is_stale():
+    rng, rows = np.random.default_rng(0), np.full((4, 2), 20)
+    rows[0, 1] = 0
+    found = offline.fit(sites(rng, [100, 90], 200), sites(rng, [70, 60], rows), H, start="a")
+    assert set(found.policy["action"]) == {0} and found.value == pytest.approx(700, abs=20)
+
+
+def test_a_lucky_action_is_not_valued_on_its_luck():
+    """Every action pays 0 on average, so any value above that is optimism."""
+    rng = np.random.default_rng(0)
+    runs = [offline.fit(sites(rng, 0, 3), sites(rng, 0, 10), H, start="a") for _ in range(30)]
+    noise = H * 3 / np.sqrt(10)
+    assert np.mean([x.value for x in runs]) < 0.25 * noise  # the best mean is 0.56 of it
+    assert np.mean([x.interval[0] <= 0 <= x.interval[1] for x in runs]) >= 0.9
+    assert np.mean([x.shows_gain for x in runs]) <= 0.1
+
+
+def test_an_interval_stays_within_what_an_episode_can_pay():
+    rows = [(s, a, -1, "abc"[(i + a) % 3], False) for i, s in enumerate("abc") for a in range(2)]
+    ring = log(*((2, *row) for row in rows), (2, "d", 0, 1000, "d", False))
+    found = offline.fit(ring, ring, H, start="a")
+    assert found.value == pytest.approx(-H, abs=1) and -H <= found.interval[0] <= found.value
+
+
+def test_a_state_where_episodes_always_stop_is_an_ending():
+    rows = []
+    for game in range(100):
+        won = game % 5 > 0
+        rows += [(game, "start", "open", 0, "middle")]
+        rows += [(game, "middle", "strike", 1 * won, "won" if won else "lost")]
+    games = pd.DataFrame(rows, columns=["episode", *COLUMNS[:4]])
+    assert offline.fit(games, games, H).value == pytest.approx(0.8, abs=0.02)
+    for few in offline.fit(games, games[:4], H), offline.fit(games[:4], games[:4], H):
+        assert not len(few.dead_ends) and 0 <= few.interval[0] < few.interval[1] <= 1
 
 
 def test_fit_prefers_a_tried_loss_to_an_untried_action_and_marks_dead_ends():
     old = log((100, "a", "pay", -50, "b", False), (100, "b", "earn", 1, "c", False))
-    found = offline.fit([old], log((1, "a", "pay", -50, "d", False)), 2)
+    found = offline.fit([old], log((1, "a", "pay", -50, "d", False)), H)
     policy = found.policy.set_index("state")
-    assert policy.loc["a", "action"].tolist() == ["pay", "pay"]
+    assert set(policy.loc["a", "action"]) == {"pay"}
     assert not policy.loc[["c", "d"], "has_data"].any()
     assert found.dead_ends.to_dict() == {"c": 100, "d": 1}
     assert found.value is None and found.interval is None and len(found.values) == 4
 
 
 def test_fit_starts_where_the_targets_episodes_do():
-    found = offline.fit(OLD, NEW[30:].assign(episode=range(90)), 2)
+    found = offline.fit(OLD, NEW[30:].assign(episode=range(90)), H)
     values = found.values.set_index("state")["value"]
-    assert found.value == pytest.approx((values["home"] + 2 * values["town"]) / 3)
+    assert found.value == pytest.approx((values["home"] + 2 * values["town"]) / 3, rel=1e-5)
 
 
-def test_fit_by_step_keeps_the_steps_apart():
-    early = log((50, 0, "x", 1, 0, False), (50, 0, "y", 0, 0, False)).assign(step=0)
-    both = pd.concat([early, early.assign(step=1, reward=1 - early["reward"])])
-    assert offline.fit(both, both, 2, by_step=True).policy["action"].tolist() == ["x", "y"]
+@pytest.fixture(scope="module")
+def known():
+    """A task as a table of probabilities, with its arrays."""
+    rng = np.random.default_rng(1)
+    moves, pays = rng.dirichlet(np.ones(4), (4, 2)), 50 + rng.normal(size=(4, 2))
+    state, action, after = np.indices(moves.shape).reshape(3, -1)
+    names = np.array(list("abcd"))
+    table = {"state": names[state], "action": action, "reward": pays[state, action]}
+    table |= {"next_state": names[after], "probability": moves.ravel()}
+    return pd.DataFrame(table), moves, pays
+
+
+def test_evaluate_equals_exact_values_of_a_random_policy_that_changes_by_step(known):
+    table, moves, pays = known
+    chances = np.random.default_rng(2).dirichlet(np.ones(2), (H, 4))
+    step, state, action = np.indices(chances.shape).reshape(3, -1)
+    policy = pd.DataFrame({"step": step, "state": np.array(list("abcd"))[state], "action": action})
+    baseline = pd.DataFrame({"state": list("abcd"), "action": 1})
+    found = offline.evaluate(
+        policy.assign(probability=chances.ravel()), table, table, H, start="b", baseline=baseline
+    )
+    own, other = np.zeros((2, 4))
+    for h in reversed(range(H)):
+        own, other = (chances[h] * (pays + moves @ own)).sum(1), (pays + moves @ other)[:, 1]
+    assert (found.value, found.gain) == pytest.approx((own[1], own[1] - other[1]), abs=0.01)
+    assert found.interval[0] - 0.01 < own[1] < found.interval[1] + 0.01 < own[1] + 0.1
+
+
+def test_a_discount_gives_one_action_for_each_state(known):
+    table, moves, pays = known
+    values = np.zeros(4)
+    for _ in range(300):
+        values = (q := pays + 0.9 * moves @ values).max(1)
+    found = offline.fit(table, table, discount=0.9)
+    assert found.policy["action"].tolist() == q.argmax(1).tolist()
+    np.testing.assert_allclose(
+        [*found.policy["value"], found.value], [*values, values.mean()], 1e-4
+    )
+    again = offline.evaluate(found.policy, table, table, discount=0.9)
+    assert again.value == pytest.approx(found.value)
+
+
+def test_evaluate_says_what_rests_on_no_data():
+    policy = pd.DataFrame({"state": ["town", "elsewhere"], "action": "bridge"})
+    found = offline.evaluate(policy, OLD, TRIED, H, start="town")
+    assert found.no_data > 0.5 and found.support.iloc[0].tolist()[:4] == ["town", "bridge", 0, 0]
+    known = offline.evaluate(policy.assign(action="ferry"), OLD, TRIED, H, start="home")
+    assert known.no_data == 0 and known.unlisted == pytest.approx(2 / 3, abs=0.03)
+    assert known.gain_interval == (0, 0) and np.ptp(known.interval) < np.ptp(found.interval)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ({"state": ["home", "home"], "action": ["ferry", "bridge"]}, "'home' has several actions"),
+        ({"state": ["home"], "action": "ferry", "probability": 0.5}, "add up to 0.5"),
+        ({"state": ["home"], "action": "ferry", "step": H + 1}, "past the horizon"),
+        ({"state": ["home", "Town"], "action": "ferry"}, "'Town' may be the logs' 'town'"),
+        ({"state": ["home"], "action": "Ferry"}, r"'Ferry' \(in the policy\)"),
+        ({"state": [7], "action": "ferry"}, "none of its states is in a log"),
+        ({"place": [7], "action": "ferry"}, "no column 'state'. Its columns are: 'place'"),
+    ],
+)
+def test_a_policy_that_cannot_be_followed_is_refused(rows, message):
+    with pytest.raises(UserError, match=message):
+        offline.evaluate(pd.DataFrame(rows), OLD, NEW, H)
+
+
+def named(*frames):
+    return NamedLogs.of([read_log(frame) for frame in frames], False)
+
+
+def test_practice_depends_on_the_step_only_if_the_log_does():
+    step, rng = np.tile(np.arange(4), 50), np.random.default_rng(0)
+    rows = pd.DataFrame({"step": step, "state": 0, "reward": 0, "next_state": 0})
+    timed = Practice.of(named(rows.assign(action=1 * (step == 3))), 4)
+    np.testing.assert_allclose(timed.policy[:, 1, 0], [0, 0, 0, 1], atol=0.03)
+    tossed = Practice.of(named(rows.assign(action=rng.permutation(step % 2))), 4)
+    np.testing.assert_allclose(tossed.policy, 0.5, atol=0.05)
+    # With a prize of 1 for action 1, the rule's value is 4 times the mean of 200 tosses.
+    q, visits = np.tile([[0.0], [1]], (4, 1, 1)), np.full((4, 2, 1), 0.5)
+    assert tossed.deviation(visits, q) == pytest.approx(4 * 0.5 / 200**0.5, rel=0.05)
+
+
+def test_folds_share_out_every_row_by_stage():
+    rng = np.random.default_rng(0)
+    logs = named(*(sites(rng, [1, 5], n).assign(step=lambda x: x.index % 2) for n in (40, 60)))
+    spec = logs.spec(2, by_stage=True)
+    tally = Tally(logs.rows(spec), spec.table_shape)
+    whole, rests = tally.model(), list(tally.folds())
+    np.testing.assert_array_equal(whole.visits, np.broadcast_to([[[[20]]], [[[30]]]], (2, 2, 4, 2)))
+    np.testing.assert_array_equal(whole.estimate(1).expect(1, np.arange(4.0)), [range(4)] * 2)
+    for total in lambda x: x.moves, lambda x: x.visits * x.reward:
+        np.testing.assert_allclose(sum(map(total, rests)), (FOLDS - 1) * total(whole), atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -139,16 +279,18 @@ def test_fit_by_step_keeps_the_steps_apart():
         (NEW.replace("town", "Town"), {}, r"'Town' \(.*row 60 .*one state spelled two ways"),
         (NEW.assign(action=0), {}, "no action in common"),
         (NEW.drop(columns="terminated"), {}, "terminates at 'sold'.* no column 'terminated'"),
-        (NEW.assign(state=[[0.0]] * 120, next_state=[[1.0]] * 120), {}, "vector states"),
         (NEW, {"start": "hme"}, "'hme' is in no log"),
         (NEW, {"horizon": 0}, "horizon must be at least 1"),
+        (NEW, {"horizon": 10**30}, "horizon must be finite"),
+        (NEW, {"discount": 0.9}, "either --horizon or"),
+        (NEW, {"horizon": None, "discount": 1}, "discount must be at most 0.999"),
         (NEW, {"by_step": True}, "needs a column 'step'"),
         (pd.concat([NEW] * 25).assign(next_state=range(3000)), {"horizon": 10_000}, "limit"),
     ],
 )
 def test_fit_refuses_logs_that_do_not_go_together(new, options, message):
     with pytest.raises(UserError, match=message):
-        offline.fit(OLD, new, **{"horizon": 2, **options})
+        offline.fit(OLD, new, **{"horizon": H, **options})
 
 
 def test_exact_names_keeps_lookalikes_apart():
@@ -163,48 +305,60 @@ NAMES = {"home": "=1+1", "town": r"$\bad$ [/b]", "ferry": "<b>"}
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     OLD.replace(NAMES).to_csv("old.csv", index=False)
-    NEW.replace(NAMES).assign(note=0).to_csv("new.csv", index=False, sep=";", encoding="utf-16")
+    new = TRIED.replace(NAMES).assign(note=0).rename(columns={"reward": "Net, EUR"})
+    new.to_csv("new.csv", index=False, sep=";", encoding="utf-16")
     return tmp_path
 
 
 def command(*arguments):
     with pytest.raises(SystemExit) as stop:
-        main(list(arguments))
+        main([*arguments, "--column", "reward=Net, EUR"])
     return stop.value.code
 
 
-FIT = "fit", "--source", "old.csv", "--target", "new.csv", "--horizon", "2", "--out", "."
+LOGS = "--source", "old.csv", "--target", "new.csv", "--horizon", str(H), "--start", "=1+1"
 
 
-def test_commands_write_the_users_names_as_text(files, capsys):
+def test_commands_write_the_users_names_as_text_and_replace_only_their_own_files(files, capsys):
     assert command("shift", "old.csv", "new.csv", "--out", ".") == 0
-    assert command(*FIT, "--start", "=1+1") == 0
+    assert command("fit", *LOGS, "--out", ".") == 0
+    assert command("evaluate", "policy.csv", *LOGS, "--out", ".") == 0
     printed = capsys.readouterr().out
-    assert "1 changed, 1 same, 2 unsure" in printed and "ignored columns 'note'" in printed
-    for name in ("shift.csv", "policy.csv", "values.csv", "more-data.csv"):
-        assert "'=1+1," in (files / name).read_text()
-    assert "0,'=1+1,<b>," in (files / "policy.csv").read_text()
+    assert "1 changed, 2 same, 1 unsure" in printed and "ignored columns 'note'" in printed
+    assert "\nGain over current practice: " in printed
+    for name in ("shift", "policy", "changes", "values", "support"):
+        assert "'=1+1," in (files / f"{name}.csv").read_text()
     assert (files / "shift.png").read_bytes().startswith(b"\x89PNG")
-    summary = json.loads((files / "fit.json").read_text())
-    assert f"Estimated value: {summary['value']:.4g}" in printed
+    for name in ("shift", "fit", "evaluate"):
+        page = (files / f"{name}.html").read_text("utf-8")
+        assert "<b>" not in page and page.count("src=") == page.count('src="data:image/png') > 0
+    assert html.escape("<b>") in page
+    fitted, valued = (json.loads((files / f"{x}.json").read_text()) for x in ("fit", "evaluate"))
+    assert fitted["value"] == pytest.approx(valued["value"], rel=1e-4) == pytest.approx(7, abs=0.3)
+    assert Agent.load(files / "agent.safetensors").recommend("=1+1") == "<b>"
 
-
-def test_commands_replace_only_their_own_files(files, capsys):
-    assert command(*FIT) == command(*FIT, "--start", "=1+1") == 0
     (files / "values.csv").write_text("my notes")
-    (files / "shift.csv").write_text("my roster")
-    assert command(*FIT) == command("shift", "old.csv", "new.csv", "--out", ".") == 2
-    assert "values.csv exists" in capsys.readouterr().err
-    assert (files / "values.csv").read_text() + (
-        files / "shift.csv"
-    ).read_text() == "my notesmy roster"
+    assert (
+        command("fit", *LOGS, "--out", ".") == 2 and "values.csv exists" in capsys.readouterr().err
+    )
+    assert (files / "values.csv").read_text() == "my notes"
     assert command("shift", "old.csv", "gone.csv", "--out", "new") == 2
     assert not (files / "new").exists()
 
 
+def test_a_log_is_refused_before_jax_is_loaded(files):
+    script = "import sys; from jaxrl_transfer.cli import main\ntry: main(sys.argv[1:])\n"
+    script += "finally: print('jax' in sys.modules)"
+    arguments = [sys.executable, "-c", script, "shift", "old.csv", "new.csv", "--out", "."]
+    ran = subprocess.run(arguments, capture_output=True, text=True)
+    assert ran.stdout.split()[-1] == "False" and "--column reward=NAME" in ran.stderr
+
+
 def test_the_picture_of_a_large_table_shows_the_changed_states():
     table = pd.DataFrame({"state": range(500), "action": 0, "source_count": 9, "target_count": 9})
-    table = table.assign(distance=0.0, p_changed=0.0, verdict="same")
+    table = table.assign(
+        distance=0.0, p_changed=0.0, verdict="same", source_reward=0, target_reward=0
+    )
     table.loc[321, ["p_changed", "verdict"]] = 1.0, "changed"
     labels = [x.get_text() for x in picture.shift_figure(table).axes[0].get_yticklabels()]
     assert "321" in labels and len(labels) == picture.MOST_STATES

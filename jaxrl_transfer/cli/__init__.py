@@ -21,6 +21,7 @@ app.command()(sweeps.report)
 app.command("list")(listing.list_names)
 app.command()(logs.shift)
 app.command()(logs.fit)
+app.command()(logs.evaluate)
 
 
 def _print_version(wanted: bool) -> None:

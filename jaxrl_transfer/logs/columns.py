@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jaxrl_transfer.core.errors import UserError, unknown
 
@@ -29,6 +29,7 @@ ROLES = {
 """Each role, with the other headers that are read as it when no column has its own name."""
 IN_PARTS = ("state", "next_state", "action", "episode")
 """The roles that several columns may share."""
+POLICY_ROLES = ("state", "action", "step", "probability")
 FEWEST_COLUMNS, MOST_TITLE_ROWS = 3, 100
 _LIKELY = {
     "state": "state status stock level position stage segment obs",
@@ -38,6 +39,13 @@ _LIKELY = {
     "next_state": "next after following prime",
 }
 """Words that suggest a role. They are never acted on, only offered."""
+
+
+class Expected(NamedTuple):
+    """What a file should hold: a log, or a table of a policy, with the headers that were chosen."""
+
+    chosen: Mapping[str, tuple[str, ...]]
+    is_policy: bool = False
 
 
 def letters(header: object) -> str:
@@ -63,18 +71,20 @@ def checked_columns(columns: Columns | None) -> dict[str, tuple[str, ...]]:
     return chosen
 
 
-def header_score(cells: Iterable[object], chosen: Columns) -> tuple[int, int]:
+def header_score(cells: Iterable[object], expected: Expected) -> tuple[int, int]:
     """How like a header a row is: by the roles that it names, then by its cells of text."""
-    named = {letters(name) for names in chosen.values() for name in names}
+    named = {letters(name) for names in expected.chosen.values() for name in names}
     words = {word for word in map(letters, cells) if word and not word.isdigit()}
     known = sum(x in named or x in _OWN or x in _OTHER or bool(_numbered(x)) for x in words)
     return known if known > 1 else 0, len(words) if len(words) >= FEWEST_COLUMNS else 0
 
 
-def find_columns(origin: str, headers: Sequence[str], chosen: Columns) -> dict[str, list[int]]:
+def find_columns(origin: str, headers: Sequence[str], expected: Expected) -> dict[str, list[int]]:
     """The positions of each role's columns. Refuses a missing, repeated or doubtful one."""
     words = [letters(header) for header in headers]
-    found, absent = {}, {}
+    found, absent, chosen = {}, {}, expected.chosen
+    if expected.is_policy:
+        chosen = {role: chosen[role] for role in ("state", "action", "step") if role in chosen}
     for role, names in chosen.items():
         places = [_place(origin, headers, words, name) for name in names]
         if None in places:
@@ -83,12 +93,16 @@ def find_columns(origin: str, headers: Sequence[str], chosen: Columns) -> dict[s
             found[role] = [place for place in places if place is not None]
     taken = {place for places in found.values() for place in places}
     free = ["" if place in taken else word for place, word in enumerate(words)]
-    for role in ROLES:
+    for role in POLICY_ROLES if expected.is_policy else ROLES:
         if role in found or chosen.get(role) == () or _superseded(role, {*found, *chosen}):
             continue
         # A step or an episode may be a part of the state, and still be what it is.
         if named := _by_name(origin, role, headers, words if role in ("step", "episode") else free):
             found[role] = named
+    if expected.is_policy:
+        if missing := [role for role in POLICY_ROLES[:2] if role not in found]:
+            raise UserError(f"{origin} has no column {missing[0]!r}. {_listed(headers)}")
+        return found
     for role, name in absent.items():
         if role not in found:  # else this is a log with the usual headers, read beside others
             raise UserError(f"{origin} has no column {name!r} for its {role}. {_listed(headers)}")

@@ -16,7 +16,7 @@ from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.logs.columns import (
     FEWEST_COLUMNS,
     MOST_TITLE_ROWS,
-    Columns,
+    Expected,
     find_columns,
     header_score,
 )
@@ -34,10 +34,10 @@ class Dialect(NamedTuple):
     width: int  # cells in the first row of data, which may have more separators than the header
 
 
-def read_csv(path: Path, chosen: Columns) -> LogTable:
+def read_csv(path: Path, expected: Expected) -> LogTable:
     """Cells stay text, so a state named NA is a state. Only rows with no content are left out."""
-    dialect = _dialect(path, chosen)
-    roles = find_columns(f"{path}, row {dialect.header_row},", dialect.header, chosen)
+    dialect = _dialect(path, expected)
+    roles = find_columns(f"{path}, row {dialect.header_row},", dialect.header, expected)
     wanted = sorted({place for places in roles.values() for place in places})
     dialect = dialect._replace(width=max(dialect.width, wanted[-1] + 1))
     try:
@@ -52,7 +52,7 @@ def read_csv(path: Path, chosen: Columns) -> LogTable:
     )
 
 
-def _dialect(path: Path, chosen: Columns) -> Dialect:
+def _dialect(path: Path, expected: Expected) -> Dialect:
     """The header is the row that is most like one, under any delimiter."""
     with pa.input_stream(path) as file:
         head = file.read(HEAD_BYTES)
@@ -62,7 +62,7 @@ def _dialect(path: Path, chosen: Columns) -> Dialect:
 
     def score(candidate: tuple[int, str]) -> tuple[int, int]:
         row, delimiter = candidate
-        known, width = header_score(_split(lines[row], delimiter), chosen)
+        known, width = header_score(_split(lines[row], delimiter), expected)
         if delimiter != " ":
             return known, width
         # Titles have spaces too, so they separate only in a file that has nothing else.

@@ -15,6 +15,7 @@ from jaxrl_transfer.logs.table import LogTable, Origin, unless_meant
 class Episodes:
     """Attributes:
     before, after: Each row that another follows in its episode, and that other row.
+    codes: [N] equal within an episode.
     step: [N] as the log counts them, else from 0.
     first: [N] whether a row begins its episode.
     label: Words the episode of a row.
@@ -23,6 +24,7 @@ class Episodes:
     origin: Origin
     before: np.ndarray
     after: np.ndarray
+    codes: np.ndarray
     step: np.ndarray
     first: np.ndarray
     label: Callable[[int], str]
@@ -102,7 +104,10 @@ def link_rows(
     first = np.ones(table.rows, bool)
     first[after] = False
     steps = _positions(order, first) if step is None else step
-    episodes = Episodes(origin, before, after, steps, first, label)
+    if not table.has("episode"):
+        episode = np.empty(table.rows, np.int32)
+        episode[order] = first[order].cumsum()
+    episodes = Episodes(origin, before, after, episode, steps, first, label)
 
     if step is not None:
         skips = step[after] != step[before] + 1

@@ -16,7 +16,7 @@ import pyarrow.json
 
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.logs import minari_data
-from jaxrl_transfer.logs.columns import MOST_TITLE_ROWS, Columns, find_columns, header_score
+from jaxrl_transfer.logs.columns import MOST_TITLE_ROWS, Expected, find_columns, header_score
 from jaxrl_transfer.logs.delimited import read_csv
 from jaxrl_transfer.logs.names import natural_order, tidy_name
 from jaxrl_transfer.logs.table import LogTable, Origin
@@ -26,52 +26,54 @@ MOST_UNPACKED = {".npz": 4 * 2**30, ".xlsx": 2**30, ".xlsm": 2**30}
 _UNREADABLE = (OSError, ValueError, KeyError, EOFError, SyntaxError, csv.Error, zlib.error)
 
 
-def read_table(log: Any, chosen: Columns) -> LogTable:
+def read_table(log: Any, expected: Expected) -> LogTable:
     """From a path, "minari:ID", a DataFrame or a MinariDataset."""
     if isinstance(log, pd.DataFrame):
         frame = log.reset_index(allow_duplicates=True) if all(log.index.names) else log
-        return _from_columns(Origin("The DataFrame"), frame, lambda x: frame.iloc[:, x], chosen)
+        return _from_columns(Origin("The DataFrame"), frame, lambda x: frame.iloc[:, x], expected)
     if hasattr(log, "iterate_episodes"):
         origin, columns = minari_data.dataset_columns(log)
-        return _from_columns(origin, columns, list(columns.values()).__getitem__, {})
+        return _from_columns(origin, columns, list(columns.values()).__getitem__, Expected({}))
     if not isinstance(log, str | Path):
         raise UserError(f"A log is a path, a DataFrame or a Minari dataset, not {type(log)}.")
     path = Path(log).expanduser()
     try:
-        return _from_path(path, chosen)
+        return _from_path(path, expected)
     except UserError:
         raise
     except (*_UNREADABLE, zipfile.BadZipFile, pa.ArrowException) as error:
         raise UserError(f"Cannot read {path}: {str(error).rstrip('.')}.") from None
 
 
-def _from_path(path: Path, chosen: Columns) -> LogTable:
+def _from_path(path: Path, expected: Expected) -> LogTable:
     if folder := minari_data.dataset_folder(path):
-        return read_table(minari_data.open_dataset(folder), chosen)
+        return read_table(minari_data.open_dataset(folder), expected)
     if path.is_dir():
-        return _from_dataset(path, _parquet_folder(path), chosen)
+        return _from_dataset(path, _parquet_folder(path), expected)
     book, _, sheet = path.name.partition("#")
     if not path.exists():
         if sheet and book.lower().endswith((".xlsx", ".xlsm")):
-            return _from_workbook(path.with_name(book), chosen, sheet)
+            return _from_workbook(path.with_name(book), expected, sheet)
         raise UserError(f"{path} does not exist.")
     match Path(path.name.lower().removesuffix(".gz")).suffix:
         case ".parquet" | ".pq":
-            return _from_dataset(path, pyarrow.dataset.dataset(path), chosen)
+            return _from_dataset(path, pyarrow.dataset.dataset(path), expected)
         case ".feather" | ".arrow":
-            return _from_dataset(path, pyarrow.dataset.dataset(path, format="feather"), chosen)
+            return _from_dataset(path, pyarrow.dataset.dataset(path, format="feather"), expected)
         case ".jsonl" | ".ndjson" | ".json":
             table = pyarrow.json.read_json(path)
-            return _from_columns(Origin(str(path)), table.column_names, table.column, chosen)
+            return _from_columns(Origin(str(path)), table.column_names, table.column, expected)
         case ".npz":
             _check_size(path)
             with np.load(path, allow_pickle=False) as file:
-                return _from_columns(Origin(str(path)), file, lambda x: file[file.files[x]], chosen)
+                return _from_columns(
+                    Origin(str(path)), file, lambda x: file[file.files[x]], expected
+                )
         case ".xlsx" | ".xlsm":
-            return _from_workbook(path, chosen)
+            return _from_workbook(path, expected)
         case ".xls" | ".xlsb" | ".ods" | ".numbers":
             raise UserError(f'{path} cannot be read. Save its sheet as .xlsx or as "CSV UTF-8".')
-    return read_csv(path, chosen)
+    return read_csv(path, expected)
 
 
 def _parquet_folder(folder: Path) -> pyarrow.dataset.Dataset:
@@ -87,32 +89,32 @@ def _parquet_folder(folder: Path) -> pyarrow.dataset.Dataset:
     return pyarrow.dataset.dataset(names, schema, **options)
 
 
-def _from_dataset(path: Path, dataset: pyarrow.dataset.Dataset, chosen: Columns) -> LogTable:
+def _from_dataset(path: Path, dataset: pyarrow.dataset.Dataset, expected: Expected) -> LogTable:
     names = dataset.schema.names
     return _from_columns(
-        Origin(str(path)), names, lambda x: dataset.to_table([names[x]])[0], chosen
+        Origin(str(path)), names, lambda x: dataset.to_table([names[x]])[0], expected
     )
 
 
-def _from_workbook(path: Path, chosen: Columns, name: str | None = None) -> LogTable:
+def _from_workbook(path: Path, expected: Expected, name: str | None = None) -> LogTable:
     _check_size(path)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of styles and extensions, which hold no data
         with pd.ExcelFile(path, "openpyxl") as book:
-            name, row = _find_header(path, book, [name] if name else book.sheet_names, chosen)
+            name, row = _find_header(path, book, [name] if name else book.sheet_names, expected)
             sheet = book.parse(name, header=None, dtype=object, na_filter=False)
     headers, body = sheet.iloc[row], sheet[row + 1 :]
     body = body[body.map(lambda cell: bool(str(cell).strip())).any(axis=1)]
     origin = Origin(f"{path}, sheet {name!r}", lambda index: f"row {body.index[index] + 1}")
-    return _from_columns(origin, headers, lambda x: body.iloc[:, x], chosen)
+    return _from_columns(origin, headers, lambda x: body.iloc[:, x], expected)
 
 
-def _find_header(path: Path, book: Any, sheets: list[str], chosen: Columns) -> tuple[str, int]:
+def _find_header(path: Path, book: Any, sheets: list[str], expected: Expected) -> tuple[str, int]:
     """The one sheet that holds a log, and its header's row."""
     scores = {}
     for sheet in sheets:
         top = book.parse(sheet, header=None, nrows=MOST_TITLE_ROWS + 1, na_filter=False)
-        rows = [header_score(cells, chosen) for cells in top.to_numpy()]
+        rows = [header_score(cells, expected) for cells in top.to_numpy()]
         if rows:
             scores[sheet] = max(rows), rows.index(max(rows))
     if not scores:
@@ -134,11 +136,11 @@ def _check_size(path: Path) -> None:
 
 
 def _from_columns(
-    origin: Origin, names: Iterable[Any], column: Callable[[int], Any], chosen: Columns
+    origin: Origin, names: Iterable[Any], column: Callable[[int], Any], expected: Expected
 ) -> LogTable:
     """From headers, and a function that reads the column at a position."""
     headers = [str(name) for name in names]
-    roles = find_columns(origin.name, headers, chosen)
+    roles = find_columns(origin.name, headers, expected)
     cells = {}
     for place in sorted({place for places in roles.values() for place in places}):
         try:

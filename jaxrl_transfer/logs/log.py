@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.logs import endings, names
-from jaxrl_transfer.logs.columns import Columns, checked_columns, letters
+from jaxrl_transfer.logs.columns import Columns, Expected, checked_columns, letters
 from jaxrl_transfer.logs.episodes import Episodes, link_rows, take_order
 from jaxrl_transfer.logs.formats import read_table
 from jaxrl_transfer.logs.table import LogTable, Origin
@@ -17,7 +17,7 @@ from jaxrl_transfer.logs.weights import take_weights
 States: TypeAlias = pd.Categorical | np.ndarray
 """[N] names as text, or vectors [N, d]."""
 
-_ON_ROWS = "state", "action", "reward", "next_state", "terminated", "first", "step", "weight"
+_ON_ROWS = "state action reward next_state terminated first step episode weight".split()  # noqa: SIM905
 _OF_A_STEP = "action", "reward", "cost", "weight", "terminated", "truncated", "done", "not_done"
 
 
@@ -28,6 +28,7 @@ class Log:
     Attributes:
         first: Mask of the rows that begin an episode.
         step: From 0; None if the log has neither steps nor episodes.
+        episode: A code for each row's episode; None if the log does not say.
         weight: The visits that each row stands for, which may be fractions; None if one each.
         marks_endings: Whether a column says where the task ended.
         unfinished: The last rows of episodes, which are left out as they have no next state.
@@ -43,6 +44,7 @@ class Log:
     terminated: np.ndarray
     first: np.ndarray
     step: np.ndarray | None = None
+    episode: np.ndarray | None = None
     weight: np.ndarray | None = None
     marks_endings: bool = True
     unfinished: "Log | None" = None
@@ -120,8 +122,7 @@ def read_log(log: Any, columns: Columns | None = None) -> Log:
     """
     if isinstance(log, Log):
         return log
-    chosen = checked_columns(columns)
-    table = read_table(log, chosen)
+    table = read_table(log, Expected(checked_columns(columns)))
     found = _with_next_states(table) if table.has("next_state") else _from_next_rows(table)
     if found.step is not None and found.first.any() and found.step[found.first].min() == 1:
         found = found.replace(step=found.step - 1)  # it counts from 1
@@ -148,7 +149,7 @@ def _with_next_states(table: LogTable) -> Log:
     if table.has("episode"):
         episodes = link_rows(table, step, times, marks.ended)
         episodes.check_states(state, next_state)
-        log = log.replace(step=episodes.step, first=episodes.first)
+        log = log.replace(step=episodes.step, first=episodes.first, episode=episodes.codes)
     elif step is not None:
         log = log.replace(step=step, first=step == min(step.min(), 1))
     log = _weighted(log, table)
@@ -174,7 +175,9 @@ def _from_next_rows(table: LogTable) -> Log:
         moved = (x if x is None else x | x[following] & closing[following] for x in marks)
         marks = endings.Marks(*moved)
     log = _take_rest(table, state, state[following], marks)
-    log = _weighted(log.replace(step=episodes.step, first=episodes.first), table)
+    log = _weighted(
+        log.replace(step=episodes.step, first=episodes.first, episode=episodes.codes), table
+    )
     unfinished, last = last & ~closing, last | closing[following]
     if closing.any():
         log, unfinished, last = log.select(~closing), unfinished[~closing], last[~closing]

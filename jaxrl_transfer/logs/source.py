@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +28,26 @@ _collect = jax.jit(Run.source_data)
 
 
 class StoredRows(Source):
-    """Rows [M, N] that every seed shares."""
+    """Rows [M, N] that every seed shares.
+
+    Attributes:
+        extremes: [M, 2] each log's least and greatest reward, which merging its rows would hide.
+    """
+
+    varies_by_seed: ClassVar[bool] = False
 
     rows: Transitions
+    extremes: Any
+
+    def check(self, learner: Learner, task: Task) -> None:
+        if type(learner).check_rewards is Learner.check_rewards:
+            return  # spare building the task
+        leaves = jax.tree.leaves((self.extremes, learner, task))
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            with jax.ensure_compile_time_eval():  # `run` may be under a jit of its own
+                spec = task.build(jax.random.key(0))[0].spec
+                for number, rewards in enumerate(self.extremes, 1):
+                    learner.check_rewards(spec, rewards, f"Source log {number}")
 
     def collect(self, key: Array, sources: Env | None) -> Transitions:
         return jax.tree.map(jnp.asarray, self.rows)
@@ -58,7 +75,8 @@ class LogSource(Source):
     def load(self, task: Task) -> StoredRows:
         spec = jax.eval_shape(lambda task: task.build(jax.random.key(0))[0].spec, task)
         logs = [read_log(log, self.columns) for log in self.logs]
-        return StoredRows(to_rows(logs, spec, self.states, self.actions))
+        extremes = np.array([[log.reward.min(), log.reward.max()] for log in logs])
+        return StoredRows(to_rows(logs, spec, self.states, self.actions), extremes)
 
 
 def collect_logs(task: Task, source: Source, seed: int = 0) -> list[pd.DataFrame]:

@@ -1,66 +1,97 @@
-"""Which pairs differ between two logs."""
+"""What differs between a target log and each of its sources."""
 
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
+from jax import Array
 
-from jaxrl_transfer.logs.named import NamedLogs
-from jaxrl_transfer.offline import evidence
+from jaxrl_transfer import ops
+from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.logs.columns import Columns
+from jaxrl_transfer.logs.log import Log
+from jaxrl_transfer.offline import shared, valuation
+from jaxrl_transfer.offline.named import NamedLogs
+from jaxrl_transfer.offline.outcomes import Outcomes
+from jaxrl_transfer.offline.question import verdicts
+from jaxrl_transfer.offline.reading import read_logs
+from jaxrl_transfer.offline.tally import Tally
 
-CHANGED_ABOVE, SAME_BELOW = 0.95, 0.05
+DRAWS = 48
+HORIZON = 10
+"""The posterior compares next states by what they are worth over this many steps."""
 
 
-def shift(source: Any, target: Any, *, exact_names: bool = False) -> pd.DataFrame:
+def shift(
+    source: Any, target: Any, *, columns: Columns | None = None, exact_names: bool = False
+) -> pd.DataFrame:
     """A row for each state and action: how far its outcomes moved, and how sure that is.
 
+    `attrs["shared"]` lists, in words, what moved in common. With vector states, there is a row for
+    each action and each quantity that it changes.
+
     Args:
-        source, target: Anything that `read_log` takes.
+        source: Anything that `read_log` takes. With a list of several, a column names the source.
+        columns: The header, or headers, of each role that the logs do not name as usual.
         exact_names: Accept names that differ only in case, leading zeros or decimal mark.
     """
-    named = NamedLogs.read(target, [source], exact_names)
-    rows: Any = named.rows()
-    pairs = len(named.states) * len(named.actions)
-    pair = rows.obs.astype(np.int64) * len(named.actions) + rows.action
-    # An outcome is a next state, and whether the task ended there.
-    outcomes = 2 * len(named.states)
-    edges, edge = np.unique(
-        pair * outcomes + 2 * rows.next_obs + rows.terminated, return_inverse=True
-    )
-    edge, edge_pair = edge.reshape(pair.shape), edges // outcomes
-    new_edges, old_edges = (np.bincount(edge[i], rows.weight[i], len(edges)) for i in range(2))
-    new, old = (
-        _rewards(pair[i], rows.weight[i], rows.reward[i], rows.reward_variance[i], pairs)
-        for i in range(2)
-    )
-
-    compared = (old.visits > 0) & (new.visits > 0)
-    moved = old_edges / old.visits.clip(1)[edge_pair] - new_edges / new.visits.clip(1)[edge_pair]
-    distance = np.bincount(edge_pair, np.abs(moved), pairs) / 2
-    changed = evidence.chance_of_change(
-        evidence.outcome_evidence(edge_pair, old_edges, new_edges, pairs),
-        evidence.reward_evidence(old, new),
-        compared,
-    ).round(6)
-    table = named.pairs().assign(
-        source_count=old.visits,
-        target_count=new.visits,
-        distance=np.where(compared, distance.round(12), np.nan),
-        p_changed=changed,
-        verdict=np.select(
-            [changed > CHANGED_ABOVE, changed < SAME_BELOW], ["changed", "same"], "unsure"
-        ),
-        source_reward=np.where(old.visits > 0, old.mean, np.nan).astype(np.float32),
-        target_reward=np.where(new.visits > 0, new.mean, np.nan).astype(np.float32),
-    )
-    return table[named.can_act().repeat(len(named.actions))].reset_index(drop=True)
+    logs = read_logs(target, source, columns)
+    if len(logs) < 2:
+        raise UserError("shift needs a source log.")
+    tables, findings = zip(*_finite_shifts(logs, exact_names), strict=True)
+    if len(tables) == 1:
+        table, words = tables[0], findings[0]
+    else:
+        names = [log.origin.name for log in logs[1:]]
+        if len(set(names)) < len(names):
+            names = [f"source {number}" for number in range(1, len(logs))]
+        table = pd.concat(tables, keys=names, names=["source"]).reset_index("source")
+        words = [
+            f"Since {x}: {line}" for x, lines in zip(names, findings, strict=True) for line in lines
+        ]
+    table = table.reset_index(drop=True)
+    table.attrs["shared"] = words
+    return table
 
 
-def _rewards(
-    pair: np.ndarray, weight: np.ndarray, reward: np.ndarray, variance: np.ndarray, pairs: int
-) -> evidence.Rewards:
-    """Each pair's moments, from those of one log's merged rows."""
-    count = np.bincount(pair, weight, pairs).astype(int)
-    mean = np.bincount(pair, weight * reward.astype(float), pairs) / count.clip(1)
-    squares = np.bincount(pair, weight * (variance + (reward - mean[pair]) ** 2), pairs)
-    return evidence.Rewards(count, mean, squares / count.clip(1))
+def _finite_shifts(logs: list[Log], exact_names: bool) -> list[tuple[pd.DataFrame, list[str]]]:
+    named = NamedLogs.of(logs, exact_names)
+    spec = named.spec(HORIZON).replace(features=named.features)
+    target, *sources = named.rows(spec)
+    found = []
+    for source in sources:
+        # Counts keep one kind of ending, but to end in another state is a change too.
+        moves = [
+            x.replace(terminated=x.terminated & named.can_act[x.next_obs]) for x in (target, source)
+        ]
+        posterior = valuation.believe(Tally(moves, spec.table_shape).model(), spec)
+        changed, alone, shift, draws = jax.device_get(_changes(posterior))
+        outcomes = Outcomes(target, source, *spec.table_shape[1:])
+        changed, alone = (
+            np.where(outcomes.compared, x.ravel(), 0.5).round(4) for x in (changed, alone)
+        )
+        rewards = np.where(outcomes.visits > 0, outcomes.reward, np.nan).astype(np.float32)
+        new, old = np.ceil(outcomes.visits - 1e-6).astype(int)
+        table = named.pairs().assign(
+            source_count=old,
+            target_count=new,
+            distance=outcomes.distance(),
+            p_changed=changed,
+            verdict=verdicts(changed, outcomes.rule_out_change()),
+            source_reward=rewards[1],
+            target_reward=rewards[0],
+            p_alone=alone,
+        )
+        words = [*shared.reward_findings(named, outcomes, shift, draws)]
+        words += shared.outcome_findings(named, outcomes)
+        found.append((table[named.can_act.repeat(len(named.actions))], words))
+    return found
+
+
+@jax.jit
+def _changes(posterior: ops.Mixture) -> tuple[Array, Array, Array, Array]:
+    """[S, A] chances of any change and of a pair's own, the shared shift, and [D, S, A] draws."""
+    draws = jax.lax.map(posterior.sample_reward_shift, jax.random.split(jax.random.key(0), DRAWS))
+    tables = posterior.changed, posterior.changed_alone, posterior.reward_shift
+    return tables[0][0, 0], tables[1][0, 0], tables[2][0, 0], draws[:, 0, 0]

@@ -1,10 +1,11 @@
 """Result files in a folder that may hold the user's own."""
 
 import hashlib
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-from jaxrl_transfer.core import storage
 from jaxrl_transfer.core.errors import UserError
 
 RECORD = ".jaxrl-transfer-files"
@@ -28,6 +29,8 @@ def check_free(folder: Path, names: Iterable[str]) -> None:
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    from jaxrl_transfer.core import storage  # it loads JAX, which `check_free` must not wait for
+
     check_free(folder, files)
     storage.make_folder(folder)
     # The record goes first, so that an interrupted run can be repeated.
@@ -35,6 +38,13 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     storage.write_atomically(folder / RECORD, b"\n".join(sorted(hashes)))
     for name, content in files.items():
         storage.write_atomically(folder / name, content)
+
+
+def saved_bytes(agent: Any) -> bytes:
+    """The file that `agent.save` writes, so that it is guarded as the other results are."""
+    with tempfile.TemporaryDirectory() as folder:
+        agent.save(path := Path(folder, "agent.safetensors"))
+        return path.read_bytes()
 
 
 def _recorded(folder: Path) -> set[bytes]:

@@ -1,7 +1,8 @@
-"""The picture that goes with a `shift` table."""
+"""The pictures on the pages of `shift`, `fit` and `evaluate`: PNG files, each with its caption."""
 
 import io
 import warnings
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -11,8 +12,13 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from jaxrl_transfer.offline.fitting import Fit
+from jaxrl_transfer.offline.question import Worth
+from jaxrl_transfer.offline.wording import number
 from jaxrl_transfer.report.figures import STYLE
 
+Picture = tuple[bytes, str]
+BLUE, GREY, ORANGE = "#0072B2", "#777777", "#D55E00"
 COLOURS = {
     "same": "#56B4E9",
     "unsure": "#F0E442",
@@ -22,16 +28,119 @@ COLOURS = {
 MOST_STATES, MOST_ACTIONS, LONGEST_NAME = 40, 25, 24
 
 
+MOST_SOURCES, MOST_BARS = 6, 15
+
+
+def of_shift(table: pd.DataFrame) -> list[Picture]:
+    """One for each of the first few sources."""
+    if "state" in table:
+        draw, caption = (
+            shift_figure,
+            "Each pair's verdict, its outcomes' distance, and its rewards.",
+        )
+    else:
+        draw, caption = _effects_figure, "How each action's effects moved, with 95% intervals."
+    if "source" not in table:
+        return [(png_bytes(draw(table)), caption)]
+    parts = list(table.groupby("source", sort=False))[:MOST_SOURCES]
+    return [(png_bytes(draw(part)), f"Since {name}. {caption}") for name, part in parts]
+
+
+def of_fit(found: Fit, compared_with: str) -> list[Picture]:
+    pictures = of_worth(found, compared_with)
+    if "gain" in found.changes and found.changes["gain"].any():
+        caption = "The changes that matter most: each one's part of the gain, in the fitted model."
+        pictures.append((png_bytes(_changes_figure(found.changes)), caption))
+    return pictures
+
+
+def of_worth(found: Worth, compared_with: str) -> list[Picture]:
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((10, 2.3), layout="constrained")
+        gain, values, support = figure.subplots(1, 3, width_ratios=[3, 4, 3])
+        gain.axvline(0, color="black", linewidth=0.8)
+        _draw_estimates(
+            gain, {"": (found.gain, found.gain_interval, BLUE if found.shows_gain else GREY)}
+        )
+        gain.set_title(f"Gain over {_label(compared_with)}")
+        estimates = {_label(compared_with): (found.baseline, found.baseline_interval, GREY)}
+        if found.value is not None and found.interval is not None:
+            estimates = {"this policy": (found.value, found.interval, BLUE)} | estimates
+        _draw_estimates(values, estimates)
+        values.set_title("Value")
+        shares = [1 - found.source_only - found.no_data, found.source_only, found.no_data]
+        names = ["the target's rows", "sources alone", "no data"]
+        bars = support.barh(names, shares, 0.6, color=[BLUE, GREY, ORANGE])
+        support.bar_label(bars, [f"{max(share, 0):.0%}" for share in shares], padding=3)
+        support.set(title="The policy's steps rest on", xlim=(0, 1.2), xticks=[], ylim=(2.6, -0.6))
+        support.spines["bottom"].set_visible(False)
+    return [(png_bytes(figure), "Dots are estimates, and lines are their 95% intervals.")]
+
+
+def _draw_estimates(axes: Axes, estimates: dict[str, Any]) -> None:
+    for row, (value, interval, colour) in enumerate(estimates.values()):
+        axes.plot(interval, [row, row], color=colour, linewidth=2.5, solid_capstyle="round")
+        axes.plot(value, row, "o", color=colour, markersize=8)
+        axes.annotate(number(value), (value, row), (0, 8), textcoords="offset points", ha="center")
+    axes.set_yticks(range(len(estimates)), list(estimates))
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    axes.locator_params(axis="x", nbins=5)
+    axes.ticklabel_format(axis="x", useOffset=False)
+    axes.set(xmargin=0.12, ylim=(len(estimates) - 0.4, -0.6))
+
+
+def _changes_figure(changes: pd.DataFrame) -> Figure:
+    size = changes["gain"].abs()
+    shown = changes.loc[size[size > size.max() / 1000].nlargest(MOST_BARS).index.sort_values()]
+    labels = [
+        f"in {_label(x.state)}: {_label(x.now)} → {_label(x.action)}" for x in shown.itertuples()
+    ]
+    if "first_step" in shown and changes["last_step"].any():
+        spans = zip(labels, shown["first_step"], shown["last_step"], strict=True)
+        labels = [f"{x} (step{f' {a}' if a == b else f's {a} to {b}'})" for x, a, b in spans]
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((10, 0.9 + 0.25 * len(shown)), layout="constrained")
+        axes = figure.subplots()
+        axes.barh(
+            range(len(shown)), shown["gain"], 0.7, color=np.where(shown["gain"] < 0, GREY, BLUE)
+        )
+        axes.set_yticks(range(len(shown)), labels)
+        axes.set(xlabel="part of the gain", ylim=(len(shown) - 0.4, -0.6))
+    return figure
+
+
+def _effects_figure(table: pd.DataFrame) -> Figure:
+    largest = table.groupby("quantity", sort=False)["distance"].max()
+    quantities = largest.index[largest.rank(method="first", ascending=False) <= 8]
+    columns, actions = min(len(quantities), 4), min(table["action"].nunique(), MOST_ACTIONS)
+    rows = -(-len(quantities) // columns)
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((10, 0.4 + rows * (0.9 + 0.45 * actions)), layout="constrained")
+        for place, quantity in enumerate(quantities):
+            axes = figure.add_subplot(rows, columns, place + 1, title=_label(quantity))
+            axes.axvline(0, color="black", linewidth=0.8)
+            estimates = {
+                f"action {_label(x.action)}": (x.shift, (x.low, x.high), COLOURS[x.verdict])
+                for x in table[table["quantity"] == quantity].head(actions).itertuples()
+            }
+            _draw_estimates(axes, estimates)
+            axes.locator_params(axis="x", nbins=3)
+        keys = [Patch(color=colour, label=name) for name, colour in list(COLOURS.items())[:3]]
+        figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    return figure
+
+
 def shift_figure(table: pd.DataFrame) -> Figure:
-    """Each pair's verdict, beside its distance against the rows that it rests on."""
+    """Each pair's verdict, its distance against the rows that it rests on, and its rewards."""
     table = table.assign(rows=table[["source_count", "target_count"]].min(axis=1))
     table["kind"] = np.where(table["rows"] > 0, pd.Index(COLOURS).get_indexer(table["verdict"]), 3)
-    height = 3.2 + 0.16 * min(table["state"].nunique(), MOST_STATES)
+    height = 4.6 + 0.12 * min(table["state"].nunique(), MOST_STATES)
     with matplotlib.rc_context(STYLE):
         figure = Figure((10, height), layout="constrained")
-        left, right = figure.subplots(1, 2)
-        _draw_verdicts(left, table)
-        _draw_evidence(right, table)
+        axes = figure.subplot_mosaic([["verdicts", "outcomes"], ["verdicts", "rewards"]])
+        _draw_verdicts(axes["verdicts"], table)
+        _draw_evidence(axes["outcomes"], axes["rewards"], table)
         totals = np.bincount(table["kind"], minlength=len(COLOURS))
         keys = [
             Patch(color=colour, label=f"{name} ({total:,})")
@@ -68,7 +177,7 @@ def _draw_verdicts(axes: Axes, table: pd.DataFrame) -> None:
     axes.set(title=title, xlabel="action", ylabel="state")
 
 
-def _draw_evidence(axes: Axes, table: pd.DataFrame) -> None:
+def _draw_evidence(axes: Axes, rewards: Axes, table: pd.DataFrame) -> None:
     points = table[table["rows"] > 0].sort_values("kind")
     colours = np.array(list(COLOURS.values()))[points["kind"]]
     axes.scatter(points["rows"], points["distance"], 22, colours, edgecolors="0.3", linewidths=0.3)
@@ -76,10 +185,15 @@ def _draw_evidence(axes: Axes, table: pd.DataFrame) -> None:
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.xaxis.set_minor_formatter("")
     axes.set(
-        title="Evidence (a pair may also change in its reward)",
+        title="Outcomes",
         xlabel="rows in the log that has fewer",
-        ylabel="distance between next states",
+        ylabel="distance",
     )
+    old, new = points["source_reward"], points["target_reward"]
+    rewards.scatter(old, new, 22, colours, edgecolors="0.3", linewidths=0.3)
+    if len(points):
+        rewards.axline((old.mean(), old.mean()), slope=1, color=GREY, linewidth=0.8, zorder=0)
+    rewards.set(title="Mean rewards (equal on the line)", xlabel="source", ylabel="target")
 
 
 def _label(name: object) -> str:

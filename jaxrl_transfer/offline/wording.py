@@ -1,0 +1,127 @@
+"""What each command found, as the sentences and tables that its output and its page both show."""
+
+import math
+from typing import NamedTuple
+
+import pandas as pd
+
+from jaxrl_transfer.offline.fitting import Evaluation, Fit
+from jaxrl_transfer.offline.question import ANYWHERE, Worth
+
+
+class Section(NamedTuple):
+    title: str
+    explanation: str
+    table: pd.DataFrame
+
+
+class Findings(NamedTuple):
+    """The first sentence is the answer."""
+
+    title: str
+    sentences: list[str]
+    sections: list[Section]
+
+
+def number(value: float) -> str:
+    """Four significant digits, or all of the whole ones, and never an exponent."""
+    if not math.isfinite(value) or not value:
+        return "" if math.isnan(value) else f"{value + 0:g}"
+    decimals = min(max(3 - math.floor(math.log10(abs(value))), 0), 9)
+    text = f"{value:,.{decimals}f}"
+    return text.rstrip("0").rstrip(".") if decimals else text
+
+
+def of_shift(table: pd.DataFrame) -> Findings:
+    shared = table.attrs["shared"]
+    unit = "pairs" if "state" in table else "effects of an action"
+    counts = (f"{(table['verdict'] == x).sum():,} {x}" for x in ("changed", "same", "unsure"))
+    sentences = [*(shared or ["The logs show no shift that is shared."])]
+    sentences.append(f"Of {len(table):,} {unit}: {', '.join(counts)}.")
+    changed = table[table["verdict"] == "changed"].drop(columns="verdict")
+    changed = changed.sort_values("distance", ascending=False, kind="stable")
+    explanation = "The distance says how far the outcomes moved. The reward alone may have changed."
+    sections = [Section("Changed", explanation, changed.drop(columns="p_alone", errors="ignore"))]
+    if shared and "p_alone" in table and 0 < (own := changed["p_alone"] > 0.5).sum() < len(own):
+        beyond = Section("Changed beyond what is shared", explanation, sections[0].table[own])
+        sections.insert(0, beyond)
+    return Findings("What changed", sentences, sections)
+
+
+def of_fit(found: Fit, compared_with: str) -> Findings:
+    sentences = _worth(found, compared_with, "new policy")
+    if "state" in found.changes:
+        states = found.changes["state"].nunique()
+        sentences.append(f"The action changes in {states:,} state{'s' * (states != 1)}.")
+    if len(found.dead_ends):
+        sentences.append(
+            f"States that the logs enter but never leave: {len(found.dead_ends):,}, most often "
+            f"{str(found.dead_ends.index[0])!r}. Their actions and values are guesses. If the task "
+            "ends there, say so in a column 'terminated'."
+        )
+    sections = [
+        Section(
+            "What to do differently",
+            "The action that is often taken now, the new one, the policy's visits there, and that "
+            "change's part of the gain. It is 0 in states that the policy avoids.",
+            found.changes,
+        ),
+        Section(
+            "More target data would help most at",
+            "Each pair's part of the value that the policy may still be missing.",
+            found.more_data,
+        ),
+    ]
+    if found.value is None:
+        sections.append(Section("Values", "From each state, with a 95% interval.", found.values))
+    return Findings("What to do now", sentences, sections)
+
+
+def of_evaluation(found: Evaluation, compared_with: str) -> Findings:
+    gain, *rest = _worth(found, compared_with, "policy")
+    rest.insert(1, gain)
+    if found.unlisted > 0.0005:
+        rest.append(
+            f"{_percent(found.unlisted)} of its steps are in states that its table lacks. "
+            "Current practice is taken to go on there."
+        )
+    explanation = "How often the policy takes each, and the rows that the logs have of it."
+    return Findings(
+        "What the policy is worth", rest, [Section("What it rests on", explanation, found.support)]
+    )
+
+
+def _worth(found: Worth, compared_with: str, policy: str) -> list[str]:
+    low, high = found.gain_interval
+    gain = _estimate(found.gain, found.gain_interval)
+    if low == high == 0:
+        lead = f"There is no gain over {compared_with}: the {policy} does the same."
+    elif low > 0:
+        lead = f"Gain over {compared_with}: {gain}."
+    elif high < 0:
+        lead = f"The {policy} is worse than {compared_with}: its gain is {gain}."
+    else:
+        lead = f"The data cannot show a gain over {compared_with}: it is estimated at {gain}."
+    if found.value is None or found.interval is None:
+        value = (
+            "The logs have no episodes and --start is not given, so values are by state only, and "
+            f"the gain is averaged over {ANYWHERE}."
+        )
+    else:
+        value = (
+            f"Estimated value: {_estimate(found.value, found.interval)}, from {found.start}. "
+            f"That of {compared_with}: {_estimate(found.baseline, found.baseline_interval)}."
+        )
+    support = (
+        f"Of the {policy}'s steps, {_percent(found.no_data)} rest on no data, and "
+        f"{_percent(found.source_only)} on the sources' alone."
+    )
+    return [lead, value, support]
+
+
+def _estimate(value: float, interval: tuple[float, float]) -> str:
+    return f"{number(value)} (95% interval {number(interval[0])} to {number(interval[1])})"
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if 0.0005 <= share < 0.01 else f"{share:.0%}"
