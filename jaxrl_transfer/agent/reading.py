@@ -13,6 +13,7 @@ from jaxrl_transfer.core.protocols import Learner
 from jaxrl_transfer.logs.log import Log, read_log
 from jaxrl_transfer.logs.names import coded, coordinates
 from jaxrl_transfer.logs.rows import to_rows
+from jaxrl_transfer.logs.vetting import LogFacts
 
 
 def read_rows(
@@ -27,7 +28,7 @@ def read_rows(
     numbered = []
     for given in logs:
         log = read_log(given, columns)
-        learner.check_rewards(spec, log.reward, log.origin.name)
+        LogFacts.of(log).check(learner, spec)
         if isinstance(states, Product):
             log = _numbered(log.with_names(), ("state", "next_state"), states)
         if isinstance(actions, Product | Levels):
