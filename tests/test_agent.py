@@ -38,7 +38,7 @@ class Recorder(Learner):
         return {"steps": state.weight.sum()}
 
     def check_rewards(self, spec, rewards, where):
-        if np.any(rewards > 100):
+        if np.any(np.greater(rewards, 100)):
             raise UserError(f"{where} pays too much.")
 
 
