@@ -248,5 +248,5 @@ def test_a_source_takes_columns():
 def test_a_learner_can_refuse_a_reward_that_merging_would_hide():
     log = pd.DataFrame([(0, 0, -1, 0), (0, 0, 2, 0)], columns=USUAL)
     source = make_source("logs", logs=[log]).load(tiny_task())
-    with pytest.raises(UserError, match="Source log 1 has a reward of -1"):
+    with pytest.raises(UserError, match="The DataFrame has a reward of -1"):
         source.check(make_learner("certify"), tiny_task())

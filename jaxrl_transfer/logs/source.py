@@ -13,12 +13,13 @@ from jax import Array
 from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
-from jaxrl_transfer.core.pytree import setting
+from jaxrl_transfer.core.pytree import setting, static
 from jaxrl_transfer.core.storage import write_atomically
 from jaxrl_transfer.core.tables import csv_bytes
 from jaxrl_transfer.logs.columns import checked_columns
 from jaxrl_transfer.logs.log import Log, read_log
 from jaxrl_transfer.logs.rows import to_rows
+from jaxrl_transfer.logs.vetting import LogFacts
 from jaxrl_transfer.loop.run import Run
 
 MOST_SAVED_ROWS = 100_000_000
@@ -28,26 +29,21 @@ _collect = jax.jit(Run.source_data)
 
 
 class StoredRows(Source):
-    """Rows [M, N] that every seed shares.
-
-    Attributes:
-        extremes: [M, 2] each log's least and greatest reward, which merging its rows would hide.
-    """
+    """Rows [M, N] that every seed shares, and the facts about each log that merging them hides."""
 
     varies_by_seed: ClassVar[bool] = False
 
     rows: Transitions
-    extremes: Any
+    facts: tuple[LogFacts, ...] = static(default=())
 
     def check(self, learner: Learner, task: Task) -> None:
         if type(learner).check_rewards is Learner.check_rewards:
             return  # spare building the task
-        leaves = jax.tree.leaves((self.extremes, learner, task))
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((learner, task))):
             with jax.ensure_compile_time_eval():  # `run` may be under a jit of its own
                 spec = task.build(jax.random.key(0))[0].spec
-                for number, rewards in enumerate(self.extremes, 1):
-                    learner.check_rewards(spec, rewards, f"Source log {number}")
+                for facts in self.facts:
+                    facts.check(learner, spec)
 
     def collect(self, key: Array, sources: Env | None) -> Transitions:
         return jax.tree.map(jnp.asarray, self.rows)
@@ -75,8 +71,9 @@ class LogSource(Source):
     def load(self, task: Task) -> StoredRows:
         spec = jax.eval_shape(lambda task: task.build(jax.random.key(0))[0].spec, task)
         logs = [read_log(log, self.columns) for log in self.logs]
-        extremes = np.array([[log.reward.min(), log.reward.max()] for log in logs])
-        return StoredRows(to_rows(logs, spec, self.states, self.actions), extremes)
+        # Without its folder, so that a stored sweep may be moved with its logs.
+        facts = tuple(LogFacts.of(x)._replace(name=Path(x.origin.name).name) for x in logs)
+        return StoredRows(to_rows(logs, spec, self.states, self.actions), facts)
 
 
 def collect_logs(task: Task, source: Source, seed: int = 0) -> list[pd.DataFrame]:

@@ -12,6 +12,7 @@ from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.logs.columns import Columns
 from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.offline import shared, valuation
+from jaxrl_transfer.offline.effects import vector_shifts
 from jaxrl_transfer.offline.named import NamedLogs
 from jaxrl_transfer.offline.outcomes import Outcomes
 from jaxrl_transfer.offline.question import verdicts
@@ -39,7 +40,8 @@ def shift(
     logs = read_logs(target, source, columns)
     if len(logs) < 2:
         raise UserError("shift needs a source log.")
-    tables, findings = zip(*_finite_shifts(logs, exact_names), strict=True)
+    shifts = vector_shifts if logs[0].has_vectors else _finite_shifts
+    tables, findings = zip(*shifts(logs, exact_names), strict=True)
     if len(tables) == 1:
         table, words = tables[0], findings[0]
     else:

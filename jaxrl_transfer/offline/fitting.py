@@ -13,11 +13,14 @@ from jaxrl_transfer.logs.policy import read_policy
 from jaxrl_transfer.offline.finite import FiniteStudy
 from jaxrl_transfer.offline.question import ANYWHERE, Question, Worth
 from jaxrl_transfer.offline.reading import read_logs
+from jaxrl_transfer.offline.vectors import VectorStudy
 
 
 @dataclasses.dataclass(frozen=True)
 class Fit(Worth):
     """A policy and its worth. `value` and `interval` are None if the start is unknown.
+
+    These are the tables of finite states. docs/logs.md gives those of vectors.
 
     Attributes:
         policy: `step`, `state`, `action`, `value` and `has_data`.
@@ -120,4 +123,5 @@ def _study(
         None if x is None else read_policy(x, question.horizon, columns) for x in (policy, baseline)
     ]
     logs = read_logs(target, sources, columns)
-    return FiniteStudy(logs, question, given[0], given[1], exact_names)
+    study = VectorStudy if logs[0].has_vectors else FiniteStudy
+    return study(logs, question, given[0], given[1], exact_names)

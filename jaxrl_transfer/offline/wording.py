@@ -8,6 +8,16 @@ import pandas as pd
 from jaxrl_transfer.offline.fitting import Evaluation, Fit
 from jaxrl_transfer.offline.question import ANYWHERE, Worth
 
+_OF_STATES = (
+    "The action that is often taken now, the new one, the policy's visits there, and that change's "
+    "part of the gain. It is 0 in states that the policy avoids.",
+    "Each pair's part of the value that the policy may still be missing.",
+)
+_OF_VECTORS = (
+    "The share of the target's rows in which one action would replace another, and their mean.",
+    "The policy's steps that lie farthest from any row of the target, in deviations.",
+)
+
 
 class Section(NamedTuple):
     title: str
@@ -59,18 +69,10 @@ def of_fit(found: Fit, compared_with: str) -> Findings:
             f"{str(found.dead_ends.index[0])!r}. Their actions and values are guesses. If the task "
             "ends there, say so in a column 'terminated'."
         )
+    changes, more_data = _OF_STATES if "state" in found.changes else _OF_VECTORS
     sections = [
-        Section(
-            "What to do differently",
-            "The action that is often taken now, the new one, the policy's visits there, and that "
-            "change's part of the gain. It is 0 in states that the policy avoids.",
-            found.changes,
-        ),
-        Section(
-            "More target data would help most at",
-            "Each pair's part of the value that the policy may still be missing.",
-            found.more_data,
-        ),
+        Section("What to do differently", changes, found.changes),
+        Section("More target data would help most at", more_data, found.more_data),
     ]
     if found.value is None:
         sections.append(Section("Values", "From each state, with a 95% interval.", found.values))
@@ -85,7 +87,7 @@ def of_evaluation(found: Evaluation, compared_with: str) -> Findings:
             f"{_percent(found.unlisted)} of its steps are in states that its table lacks. "
             "Current practice is taken to go on there."
         )
-    explanation = "How often the policy takes each, and the rows that the logs have of it."
+    explanation = "How often the policy takes each action, and what the logs have of it."
     return Findings(
         "What the policy is worth", rest, [Section("What it rests on", explanation, found.support)]
     )
