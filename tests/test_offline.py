@@ -261,6 +261,17 @@ def test_practice_depends_on_the_step_only_if_the_log_does():
     assert tossed.deviation(visits, q) == pytest.approx(4 * 0.5 / 200**0.5, rel=0.05)
 
 
+def test_memory_follows_the_rows_when_one_log_is_long_and_many_are_short():
+    def ring(rows):
+        return pd.DataFrame({"state": range(rows), "action": 0, "reward": 1, "next_state": 0})
+
+    logs = named(ring(9), ring(30_000), *[ring(9)] * 99).with_few_sources()
+    model = Tally(logs.rows(logs.spec()), logs.spec().table_shape).model()
+    assert len(model.moves) < 25 and model.visits.sum() == 30_000 + 100 * 9
+    assert model.visits[:2].sum((1, 2, 3)).tolist() == [9, 30_000]
+    assert len(named(*[ring(9)] * 100).with_few_sources().logs) == 100
+
+
 def test_folds_share_out_every_row_by_stage():
     rng = np.random.default_rng(0)
     logs = named(*(sites(rng, [1, 5], n).assign(step=lambda x: x.index % 2) for n in (40, 60)))

@@ -4,6 +4,7 @@ A termination is worth nothing more. A time limit, or the end of an export, leav
 its value. Mistaking one for the other changes every value, so only clear evidence counts.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ class Marks(NamedTuple):
     @property
     def ended(self) -> np.ndarray | None:
         given = [marks for marks in self if marks is not None]
-        return np.any(given, 0) if given else None
+        return functools.reduce(np.logical_or, given) if given else None
 
 
 def take_marks(table: LogTable) -> Marks:

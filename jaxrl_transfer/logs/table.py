@@ -206,18 +206,22 @@ class LogTable:
     def take_codes(self, name: str) -> tuple[np.ndarray, pa.Array]:
         """[N] indices into the column's distinct values, which are in order of appearance."""
         cells = self._take(name)
-        if _is_text(cells):
-            cells = pc.utf8_trim_whitespace(cells)
-            self._refuse_empty(name, pc.equal(cells, ""))
-        elif pa.types.is_floating(cells.type):
+        if pa.types.is_floating(cells.type):
             self._refuse_empty(name, pc.is_nan(cells))
         elif pa.types.is_nested(cells.type):
             raise self.origin.error(0, name, f"{cells.type} is not a name or a whole number")
         encoded = cells.dictionary_encode().combine_chunks()
-        values = encoded.dictionary
+        codes, values = encoded.indices.to_numpy(), encoded.dictionary
         if pa.types.is_float32(values.type):  # as Python floats, 0.1 would gain digits
-            values = pa.array(values.to_numpy().astype(str))
-        return encoded.indices.to_numpy(), values
+            return codes, pa.array(values.to_numpy().astype(str))
+        if _is_text(values):  # only the distinct values need trimming
+            trimmed = pc.utf8_trim_whitespace(values).dictionary_encode()
+            if len(trimmed.dictionary) < len(values):
+                codes = trimmed.indices.to_numpy()[codes]
+            values = trimmed.dictionary
+            if (empty := pc.index(values, "").as_py()) >= 0:
+                raise self.origin.error(np.argmax(codes == empty), name, "the cell is empty")
+        return codes, values
 
     def _take(self, name: str) -> pa.ChunkedArray:
         cells = _plain(self.columns.pop(name))
@@ -226,13 +230,12 @@ class LogTable:
 
     def _parse(self, name: str, cells: pa.ChunkedArray) -> np.ndarray:
         """Numbers with a decimal point or comma, whichever makes sense of the whole column."""
+        if (numbers := self._parse_plain(cells)) is not None:
+            return numbers
         text = pc.utf8_trim_whitespace(cells)
         self._refuse_empty(name, pc.equal(text, ""))
-        if self.usual_mark == ".":
-            try:
-                return text.cast(pa.float64()).to_numpy()
-            except pa.ArrowInvalid:
-                pass
+        if (numbers := self._parse_plain(text)) is not None:
+            return numbers
         text = pc.replace_substring(text, "\u2212", "-")  # the typographic minus
         text = pc.replace_substring_regex(text, r"\s*[$€£¥]\s*", "")
         text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.*)-$", r"-\1\2")  # as in accounts
@@ -252,6 +255,12 @@ class LogTable:
             )
         text = pc.replace_substring_regex(text, f"[{other}{_GROUPING}]", "")
         return pc.replace_substring(text, mark, ".").cast(pa.float64()).to_numpy()
+
+    def _parse_plain(self, text: pa.ChunkedArray) -> np.ndarray | None:
+        try:
+            return text.cast(pa.float64()).to_numpy() if self.usual_mark == "." else None
+        except pa.ArrowInvalid:
+            return None
 
     def _refuse_empty(self, name: str, empty: pa.ChunkedArray) -> None:
         if (row := pc.index(empty, True).as_py()) >= 0:

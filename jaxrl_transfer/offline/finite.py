@@ -37,7 +37,7 @@ class FiniteStudy:
         exact_names: bool,
     ) -> None:
         further = [name for x in (given, baseline) if x for name in x.action.categories]
-        self.named = named = NamedLogs.of(logs, exact_names, further)
+        self.named = named = NamedLogs.of(logs, exact_names, further).with_few_sources()
         self.question, self.exact_names = question, exact_names
         self.states, self.actions = as_written(named.states), as_written(named.actions)
         self.shape = question.horizon or 1, len(self.actions), len(self.states)
@@ -119,7 +119,7 @@ class FiniteStudy:
         drawn = valuation.draw_values(posterior, policies, self.courses[0], start, sweeps, draws)
         self.draws, self.missed = jax.device_get(drawn)
         self.plan, visits = np.asarray(best).argmax(1), np.asarray(model.visits)
-        self.counts = np.stack([visits[0], visits[1:].sum(0)]).swapaxes(2, 3)
+        self.counts: Any = np.stack([visits[0], visits[1:].sum(0)]).swapaxes(2, 3)
         self.reach = question.reach(named.logs, np.asarray(mean.rewards)[visits.any(0)])
 
         # A given policy that is the plan of these very logs is flattered by them just as much.

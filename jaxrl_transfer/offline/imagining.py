@@ -81,7 +81,7 @@ def imagine(
         return (passed < uniform).sum(1, dtype=jnp.int32)
 
     def play(draw: tuple[Array, Array]) -> tuple[Array, Trace]:
-        def step(carry: tuple[Array, ...], h: Array) -> tuple[tuple[Array, ...], Trace]:
+        def step(carry: Any, h: Array) -> tuple[Any, Trace]:
             points, weight, total, _ = carry
             keys = sampling.split(jax.random.fold_in(jax.random.key(draw[0]), h))
             action = jax.lax.cond(use_plan, by_plan, by_anchors, keys[0], points, h)
@@ -105,4 +105,4 @@ def imagine(
 @jax.jit
 def recommended(learner: Residual, state: ResidualState, points: Array) -> Array:
     """[N] actions in the states [N, d]."""
-    return jax.vmap(learner.recommend(state), (0, None))(points, 0)
+    return jax.vmap(learner.recommend(state), (0, None))(points, jnp.int32(0))

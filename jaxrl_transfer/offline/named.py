@@ -13,10 +13,13 @@ from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.logs.names import as_written, coordinates, natural_order, plain_spelling
 from jaxrl_transfer.logs.rows import Numbers
+from jaxrl_transfer.logs.table import Origin
 
 MOST_PAIRS = 10_000_000
 MOST_COUNTS = 200_000_000
 """Of logs times pairs."""
+FREE_SOURCES, FREE_COUNTS = 8, 1_000_000
+"""Counts may take this many times the room of the logs' distinct rows, and so many more."""
 FEWEST_EPISODES = 3
 """If this many all stop at states that no log ever leaves, there is no time limit at work."""
 
@@ -98,6 +101,42 @@ class NamedLogs:
         return pd.DataFrame(
             {"state": states.repeat(len(actions)), "action": np.tile(actions, len(states))}
         )
+
+    def with_few_sources(self) -> Self:
+        """With short logs joined, if a table of counts for each would dwarf the logs themselves.
+
+        Every log's table has room for all edges, so one long log would multiply many short ones.
+        """
+        target, *sources = self.logs
+        if len(sources) <= FREE_SOURCES:
+            return self
+        sizes = np.array([len(rows.weight) for rows in self.rows(self.spec())])
+        each = sizes.max() + len(self.states) * len(self.actions)
+        most = max((FREE_SOURCES * sizes.sum() + FREE_COUNTS) // each, FREE_SOURCES)
+        if len(sources) <= most:
+            return self
+        order = np.argsort(-sizes[1:], kind="stable")
+        groups = [
+            *order[: most // 2, None],
+            *np.array_split(np.sort(order[most // 2 :]), most // 2),
+        ]
+        joined = [self._joined([sources[at] for at in group]) for group in groups]
+        return dataclasses.replace(self, logs=[target, *joined])
+
+    def _joined(self, logs: list[Log]) -> Log:
+        if len(logs) == 1:
+            return logs[0]
+        columns: dict[str, Any] = {"episode": None, "unfinished": None}
+        for name in ("reward", "terminated", "first", "step"):
+            parts = [getattr(log, name) for log in logs]
+            columns[name] = None if any(x is None for x in parts) else np.concatenate(parts)
+        for name in ("state", "next_state", "action"):
+            names = self.actions if name == "action" else self.states
+            parts = [getattr(log, name).set_categories(names).codes for log in logs]
+            columns[name] = pd.Categorical.from_codes(np.concatenate(parts), names)
+        weights = [np.ones(len(log)) if log.weight is None else log.weight for log in logs]
+        origin = Origin(f"{logs[0].origin.name}, joined with other short logs")
+        return logs[0].replace(origin=origin, weight=np.concatenate(weights), **columns)
 
     def _with_shared_endings(self) -> Self:
         """A log with no column of endings would seem to go on where the others stop."""
