@@ -382,6 +382,40 @@ def test_a_change_in_a_users_code_is_not_served_old_results(tmp_path):
     assert len(run_files(tmp_path)) == 2
 
 
+def test_a_setting_that_moves_between_steps_is_a_change(tmp_path):
+    def starting_at(name):
+        class Counting(constant_learner(0)["mine"]):
+            other: float = 5.0
+
+            def init(self, key, spec, sources):
+                return jnp.float32(getattr(self, name))
+
+            def update(self, key, state, episode):
+                return state + self.divisor * self.other
+
+            def diagnostics(self, key, state):
+                return {"total": state}
+
+        config = CONFIG | {"seeds": 1, "learners": {"mine": {}}}
+        return run_sweep(config, tmp_path, learners={"mine": Counting}).curves["total"].iloc[-1]
+
+    assert [starting_at("divisor"), starting_at("other")] == [201, 205]
+
+
+def test_an_agent_of_your_own_class_keeps_the_runs_mask_and_settings(tmp_path):
+    class Masked(jt.Task):
+        def build(self, key):
+            return jt.TabularMDP.create(1, 0, np.ones((1, 2, 1)), 0.0, [1], allowed=[[0, 1]]), None
+
+    class Heeding(constant_learner(1)["mine"]):
+        heeds_allowed = True
+
+    config = CONFIG | {"task": {"name": "masked"}, "learners": {"mine": {"divisor": 4}}}
+    results = run_sweep(config, tmp_path, learners={"mine": Heeding}, tasks={"masked": Masked})
+    agent = results.agent("mine", 0, learner=Heeding())
+    assert agent.learner.divisor == 4 and agent.spec.allowed.tolist() == [[False, True]]
+
+
 def test_an_edited_host_callback_is_not_served_old_results(tmp_path):
     chosen = [0]
 

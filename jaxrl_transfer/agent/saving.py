@@ -70,11 +70,7 @@ def read(path: Path, learner: Learner | None) -> Contents:
         learner = migrations.stored_learner(version, header["learner"], header["settings"])
     fields = header["spec"] | {name: jax.device_put(arrays.get(name)) for name in _SPEC_ARRAYS}
     spec = Spec(**fields | {"obs_shape": tuple(fields["obs_shape"])})
-    sources = jax.eval_shape(lambda: Transitions.empty(spec, tuple(header["sources"])))
-    sources = sources.replace(
-        step=sources.step if "step" in header["sources_have"] else None,
-        ratio=sources.reward if "ratio" in header["sources_have"] else None,
-    )
+    sources = Transitions.shapes(spec, header["sources"], header["sources_have"])
     seed, episodes, begun = header["progress"]
     stepper = Stepper(learner, spec, sources, seed, episodes)
     restore(stepper, version, storage.section(arrays, "['state']"))

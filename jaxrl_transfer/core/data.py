@@ -1,5 +1,6 @@
 """What a learner is told, and what it sees."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -81,6 +82,15 @@ class Transitions(PyTree):
         whole, real = jnp.zeros(shape, jnp.int32), jnp.zeros(shape)
         obs = whole if spec.num_states else jnp.zeros(shape + spec.obs_shape)
         return cls(obs, whole, real, obs, jnp.zeros(shape, bool), whole, whole, real)
+
+    @classmethod
+    def shapes(cls, spec: Spec, shape: Sequence[int], have: Sequence[str]) -> "Transitions":
+        """The shapes of such rows, which `have` these of the columns "step" and "ratio"."""
+        rows = jax.eval_shape(lambda: cls.empty(spec, tuple(shape)))
+        return rows.replace(
+            step=rows.step if "step" in have else None,
+            ratio=rows.reward if "ratio" in have else None,
+        )
 
     def flatten(self) -> "Transitions":
         """Merge the first two axes: episodes [E, H] or sources [M, N] become one log."""

@@ -208,11 +208,10 @@ class Run(PyTree):
         self, progress: Progress, episode: Array, update: Any, target: Env, shortfall: Array | None
     ) -> Progress:
         learner, state = self.learner, progress.state
-        key = self.key(Stream.LEARNER, episode)
         rows = rollout(
             self.key(Stream.ENVIRONMENT, episode),
             target,
-            lambda obs, h: learner.act(jax.random.fold_in(key, h + 1), state, obs, h),
+            lambda obs, h: learner.act(learner_key(self.seed, episode, h + 1), state, obs, h),
         )
         # A lane that has stopped still rolls out beside the others, but its rows count for nothing.
         playing = ~learner.stopped(state)
@@ -220,7 +219,7 @@ class Run(PyTree):
         if (more := self.source_data(episode)) is not None:
             state = learner.add_sources(state, more.replace(weight=more.weight * playing))
         regret = 0 if shortfall is None else shortfall[rows.step, rows.obs, rows.action]
-        updated = update(jax.random.fold_in(key, 0), state, rows)
+        updated = update(learner_key(self.seed, episode), state, rows)
         if jax.tree.structure(updated) != jax.tree.structure(state):  # type: ignore[operator]
             raise UserError("update must return a state with the same structure as init's.")
         return Progress(

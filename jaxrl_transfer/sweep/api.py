@@ -14,7 +14,7 @@ from jaxrl_transfer.report import folder
 from jaxrl_transfer.sweep import document
 from jaxrl_transfer.sweep.config import Config, Expansion
 from jaxrl_transfer.sweep.ledger import Ledger
-from jaxrl_transfer.sweep.plan import Batch, Plan, make_plan
+from jaxrl_transfer.sweep.plan import Batch, SweepPlan, make_plan
 from jaxrl_transfer.sweep.plugins import Classes
 from jaxrl_transfer.sweep.program import forget_traces
 from jaxrl_transfer.sweep.scheduler import Scheduler
@@ -81,7 +81,7 @@ class Sweep:
         self.plan = self._plan(config)
 
     @property
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[SweepPlan]:
         return [plan for plan in (self.trial_plan, self.plan) if plan]
 
     def run(
@@ -114,7 +114,7 @@ class Sweep:
         return results
 
     def compute(
-        self, plan: Plan, progress: Callable[[int], None], callback: Callback | None = None
+        self, plan: SweepPlan, progress: Callable[[int], None], callback: Callback | None = None
     ) -> Ledger:
         ledger = Ledger(plan)
         progress(sum(len(x.lanes) * x.first_episode for x in (*plan.batches, *plan.finished)))
@@ -138,7 +138,7 @@ class Sweep:
         Scheduler(plan, self.workers, self._runs, self._sources).run(listen)
         return ledger
 
-    def _plan(self, config: Config) -> Plan:
+    def _plan(self, config: Config) -> SweepPlan:
         return make_plan(config, self._expansion.cells(config), self.workers.pools, self._runs)
 
 

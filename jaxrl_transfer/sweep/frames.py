@@ -17,7 +17,7 @@ from jaxrl_transfer.loop.run import Run, with_returns
 from jaxrl_transfer.report.results import SCORES
 from jaxrl_transfer.sweep.config import owner
 from jaxrl_transfer.sweep.ledger import Ledger, by_cell
-from jaxrl_transfer.sweep.plan import Batch, Plan, PlannedCell
+from jaxrl_transfer.sweep.plan import Batch, PlannedCell, SweepPlan
 from jaxrl_transfer.sweep.program import is_built_in
 from jaxrl_transfer.sweep.results import SweepResults
 from jaxrl_transfer.sweep.store import Arrays, Record
@@ -27,19 +27,19 @@ MOST_MAPS = 20
 """Cells whose changed pairs are kept for the report's map."""
 
 
-def gather(plan: Plan, ledger: Ledger, name: str, pools: list[Pool]) -> SweepResults:
+def gather(plan: SweepPlan, ledger: Ledger, name: str, pools: list[Pool]) -> SweepResults:
     mapped = [cell for cell in plan.cells if ledger.changed(cell) is not None][:MOST_MAPS]
     maps = {cell: _pairs(cell, plan.config.seed_list[0], ledger.changed(cell)) for cell in mapped}
     pairs = _labelled(plan, maps) if maps else pd.DataFrame()
     return SweepResults(curves(plan, ledger), pairs, _description(plan, ledger, name, pools))
 
 
-def curves(plan: Plan, ledger: Ledger) -> pd.DataFrame:
+def curves(plan: SweepPlan, ledger: Ledger) -> pd.DataFrame:
     seeds = plan.config.seed_list
     return _curves(plan, {cell: _rows(ledger.scores(cell), seeds) for cell in plan.cells})
 
 
-def new_rows(plan: Plan, batch: Batch, record: Record, since: int) -> pd.DataFrame:
+def new_rows(plan: SweepPlan, batch: Batch, record: Record, since: int) -> pd.DataFrame:
     """The rows of `curves` that a batch has reached after episode `since`."""
     wanted = np.isin(record.scores["episode"][0], batch.checkpoints)
     tables: dict[PlannedCell, pd.DataFrame] = {}
@@ -50,7 +50,7 @@ def new_rows(plan: Plan, batch: Batch, record: Record, since: int) -> pd.DataFra
     return _curves(plan, tables) if tables else pd.DataFrame()
 
 
-def _labelled(plan: Plan, tables: dict[PlannedCell, pd.DataFrame]) -> pd.DataFrame:
+def _labelled(plan: SweepPlan, tables: dict[PlannedCell, pd.DataFrame]) -> pd.DataFrame:
     """The tables one after another, each led by its cell's label and grid keys."""
     cells = pd.DataFrame([{"learner": c.cell.label, **c.cell.coordinates} for c in plan.cells])
     for key in cells.columns[cells.dtypes.map(pd.api.types.is_object_dtype)]:  # one type a column
@@ -61,7 +61,7 @@ def _labelled(plan: Plan, tables: dict[PlannedCell, pd.DataFrame]) -> pd.DataFra
     return pd.concat([cells.iloc[owners].reset_index(drop=True), rows], axis=1)
 
 
-def _curves(plan: Plan, tables: dict[PlannedCell, pd.DataFrame]) -> pd.DataFrame:
+def _curves(plan: SweepPlan, tables: dict[PlannedCell, pd.DataFrame]) -> pd.DataFrame:
     table = _labelled(plan, tables)
     first = [*table.columns[: table.columns.get_loc("seed") + 1], "episode", "samples", *SCORES]
     last = ["optimal_value", "failed"]
@@ -119,7 +119,7 @@ def _truth(run: Run) -> tuple[Array | None, Array | None]:
     return target.features, jax.lax.map(differs, sources).all(0)
 
 
-def _description(plan: Plan, ledger: Ledger, name: str, pools: list[Pool]) -> dict[str, Any]:
+def _description(plan: SweepPlan, ledger: Ledger, name: str, pools: list[Pool]) -> dict[str, Any]:
     keys = dict.fromkeys(key for cell in plan.cells for key in cell.cell.coordinates)
     return {
         "format": storage.FORMAT_VERSION,

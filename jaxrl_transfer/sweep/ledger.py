@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_transfer.sweep.plan import Batch, Plan, PlannedCell
+from jaxrl_transfer.sweep.plan import Batch, PlannedCell, SweepPlan
 from jaxrl_transfer.sweep.scheduler import merged_versions
 from jaxrl_transfer.sweep.store import Arrays, Record
 
@@ -13,7 +13,7 @@ from jaxrl_transfer.sweep.store import Arrays, Record
 class Ledger:
     """Each cell's scores [seeds, checkpoints], filled in as its lanes finish."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SweepPlan) -> None:
         self._rows = {seed: row for row, seed in enumerate(plan.config.seed_list)}
         self._scores: dict[Any, Arrays] = collections.defaultdict(dict)
         self._changed: dict[Any, np.ndarray] = {}

@@ -19,7 +19,7 @@ from jaxrl_transfer.loop.growth import grown_capacity
 from jaxrl_transfer.loop.run import Run, spaced_checkpoints
 from jaxrl_transfer.sweep.config import Cell, Config
 from jaxrl_transfer.sweep.jobs import MOST_COUNT
-from jaxrl_transfer.sweep.program import program_for
+from jaxrl_transfer.sweep.program import code_as_run, program_for
 from jaxrl_transfer.sweep.store import Entry, LaneKey, RunStore, digest
 from jaxrl_transfer.sweep.tracing import Facts, Signature, Variant
 from jaxrl_transfer.sweep.workers import Pool
@@ -100,7 +100,7 @@ class Batch:
 
 
 @dataclasses.dataclass
-class Plan:
+class SweepPlan:
     """Attributes:
     finished: The lanes that are wholly stored, as batches with nothing left to run.
     """
@@ -119,10 +119,10 @@ class Plan:
         return sum(len(x.lanes) * x.checkpoints[-1] for x in (*self.batches, *self.finished))
 
 
-def make_plan(config: Config, cells: list[Cell], pools: list[Pool], store: RunStore) -> Plan:
+def make_plan(config: Config, cells: list[Cell], pools: list[Pool], store: RunStore) -> SweepPlan:
     """Reads the store, and writes nothing."""
     host = _HostArrays()
-    planned = [_plan_cell(config, cell, host, pools[0]) for cell in cells]
+    planned = [_plan_cell(config, cell, host) for cell in cells]
     if isinstance(config.checkpoints, int):
         _move_checkpoints(planned, store, config.seed_list[0])
     fresh: dict[Any, list[Lane]] = collections.defaultdict(list)
@@ -130,13 +130,15 @@ def make_plan(config: Config, cells: list[Cell], pools: list[Pool], store: RunSt
     # Cells that differ only in a label, or in a setting that nothing reads, are run once.
     for cell in {(cell.key, cell.checkpoints): cell for cell in reversed(planned)}.values():
         kind = cell.signature, cell.checkpoints
+        is_current = functools.cache(functools.partial(_has_current_code, cell.signature))
         for seed in config.seed_list:
-            if place := store.furthest((cell.key, seed), cell.checkpoints):
+            if place := store.furthest((cell.key, seed), cell.checkpoints, is_current):
                 stored[place[0], kind].append((place[1], (cell, seed)))
             else:
                 fresh[kind].append((cell, seed))
     order = {cell: index for index, cell in enumerate(planned)}
-    groups = [list(_continued(entry, lanes, pools)) for (entry, _), lanes in stored.items()]
+    # A file's lanes come together, so that it is read once.
+    groups = [[x for (entry, _), lanes in stored.items() for x in _continued(entry, lanes, pools)]]
     for lanes in reversed(fresh.values()):
         lanes.sort(key=lambda lane: order[lane[0]])
         groups.append(list(_new_batches(lanes, config.batch_width, pools)))
@@ -146,7 +148,7 @@ def make_plan(config: Config, cells: list[Cell], pools: list[Pool], store: RunSt
     batches = [batch for batch in batches if batch.first_episode < batch.checkpoints[-1]]
     for batch in batches:
         _check_memory(batch)
-    return Plan(config, planned, batches, finished)
+    return SweepPlan(config, planned, batches, finished)
 
 
 def count_compiles(batches: list[Batch]) -> tuple[int, int]:
@@ -160,11 +162,19 @@ def count_compiles(batches: list[Batch]) -> tuple[int, int]:
 def place_lanes(lanes: int, lane_bytes: int, pools: list[Pool]) -> tuple[Pool, int]:
     """A core is fastest on one lane, and an accelerator on all that fit in half its memory."""
     pool, cpu = pools[0], pools[-1]
-    if cpu.platform == "cpu" and (pool is cpu or lanes * lane_bytes < cpu.slots * BYTES_A_CORE):
+    if cpu.platform == "cpu" and (pool is cpu or lanes * lane_bytes < cpu.jobs * BYTES_A_CORE):
         return cpu, 1
     most = max(1, min(MOST_AUTOMATIC_WIDTH, pool.memory // (2 * lane_bytes)))
-    batches = math.ceil(lanes / most / pool.slots) * pool.slots
+    batches = math.ceil(lanes / most / pool.jobs) * pool.jobs
     return pool, math.ceil(lanes / batches)  # equal batches waste the least on padding
+
+
+def _has_current_code(signature: Signature, entry: Entry) -> bool:
+    ran_as = (entry.header[name] for name in ("platform", "width", "capacity"))
+    try:
+        return code_as_run(signature, *ran_as) == entry.header["code"]
+    except UserError:  # storage of that size is now refused
+        return False
 
 
 def _new_batches(lanes: list[Lane], width: int | None, pools: list[Pool]) -> Iterator[Batch]:
@@ -201,7 +211,7 @@ def _move_checkpoints(cells: list[PlannedCell], store: RunStore, seed: int) -> N
             cell.checkpoints = by_budget.get(cell.cell.episodes, cell.checkpoints)
 
 
-def _plan_cell(config: Config, cell: Cell, host: "_HostArrays", pool: Pool) -> PlannedCell:
+def _plan_cell(config: Config, cell: Cell, host: "_HostArrays") -> PlannedCell:
     learner, task, source = map(host.convert, (cell.learner, cell.task, cell.source))
     run = Run(learner, task, source, np.int32(0))
     signature, leaves = Signature.of(run), jax.tree.leaves(run)
@@ -227,11 +237,7 @@ def _plan_cell(config: Config, cell: Cell, host: "_HostArrays", pool: Pool) -> P
     if collector := lone.collector:
         shared = leaves[len(leaves) - len(collector.signature.leaves) :]
         source_key = key(*program_for(collector).source_identity, shared)
-    keys = [key(facts.code, facts.used, leaves), source_key, config.batch_width]
-    if pool.platform != "cpu":  # which runs some forms of its own
-        keys.append(program_for(Variant(signature, pool.platform)).facts.code)
-    if facts.code is None:
-        keys.append(uuid.uuid4().hex)
+    keys = [key(facts.code, facts.used, leaves), source_key]
     stops = tuple(spaced_checkpoints(config.checkpoints, cell.episodes).tolist())
     lane_bytes = max(largest.lane_bytes, largest.start_bytes)
     return PlannedCell(

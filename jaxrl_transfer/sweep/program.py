@@ -19,7 +19,7 @@ from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.core.runtime import compiler_options
 from jaxrl_transfer.core.settings import fields_of
-from jaxrl_transfer.sweep.tracing import Facts, Step, Tracer, Variant, shapes_of
+from jaxrl_transfer.sweep.tracing import Facts, Signature, Step, Tracer, Variant, shapes_of
 
 _TRACING = threading.RLock()
 _PROGRAMS: dict[Variant, "Program"] = {}
@@ -51,6 +51,10 @@ class Program:
     def source_identity(self) -> tuple[str | None, list[int]]:
         """`Facts.code` and `Facts.used` of collecting."""
         return self._known("source", lambda: self._tracer.identity("collect"))
+
+    @functools.cached_property
+    def loop_code(self) -> str | None:
+        return self._known("loop", lambda: self._tracer.identity("advance"))[0]
 
     @property
     def state_shapes(self) -> dict[str, Any]:
@@ -137,6 +141,12 @@ class Program:
 
 def program_for(variant: Variant) -> Program:
     return _PROGRAMS.get(variant) or _PROGRAMS.setdefault(variant, Program(variant))
+
+
+def code_as_run(signature: Signature, platform: str, width: int, capacity: int) -> str | None:
+    """A hash of the forms that a lone lane's first program on a CPU does not show; else None."""
+    variant = Variant(signature, platform, min(width, 2), capacity=capacity)
+    return None if variant == Variant(signature) else program_for(variant).loop_code
 
 
 def forget_traces() -> None:

@@ -44,7 +44,7 @@ class SweepResults(Results):
         Args:
             where: Its value of each grid key, if the label has several cells. A key that is a
                 plain word, such as `case`, may be given as a keyword instead.
-            learner: The learner, if its class is your own.
+            learner: The learner, if its class is your own. It takes the run's plain settings.
             task: The task, if its class is your own and the folder has format 1.
         """
         if self.folder is None:
@@ -56,20 +56,23 @@ class SweepResults(Results):
             if name not in catalog.LEARNERS or cell.get("own_class"):
                 raise UserError(f"{name!r} is a learner of your own. Pass it as `learner`.")
             learner = migrations.stored_learner(version, name, table)
+        else:  # its numbers and words are those that the run had, which tuning may have chosen
+            plain = int | float | str | None
+            stored = {k: x for k, x in table.items() if isinstance(x, plain)}
+            own = {k: x for k, x in stored.items() if isinstance(getattr(learner, k, ()), plain)}
+            learner = learner.replace(**own)
         # The tables of an earlier format are moved into a folder of their own; its runs stay.
-        store = next(x / STORE for x in (self.folder, self.folder.parent) if (x / STORE).is_dir())
+        moved = self.folder.name == f"format-{version}" and not (self.folder / STORE).exists()
+        store = (self.folder.parent if moved else self.folder) / STORE
         arrays, capacity = (_first_format_run if version == 1 else _run)(store, cell, seed)
+        arrays, tables = storage.section(arrays, ".state"), storage.section(arrays, ".spec.")
         if version == 1:
             spec, sources = _first_format_task(cell, seed, learner, task)
         else:
-            tables = storage.section(arrays, ".spec.")
+            tables |= storage.section(arrays, ".spec.")
             spec = Spec(**cell["spec"] | {"obs_shape": tuple(cell["spec"]["obs_shape"])}, **tables)
             sources = cell["source_rows"]
-        rows = jax.eval_shape(lambda: Transitions.empty(spec, tuple(sources["shape"])))
-        rows = rows.replace(
-            step=rows.step if "step" in sources["have"] else None,
-            ratio=rows.reward if "ratio" in sources["have"] else None,
-        )
+        rows = Transitions.shapes(spec, **sources)
         when = {"version": version, "seed": seed, "episodes": cell["episodes"]}
         return Agent.from_stored(learner, spec.replace(capacity=capacity), rows, arrays, **when)
 
@@ -93,12 +96,11 @@ class SweepResults(Results):
 
 
 def _run(store: Path, cell: dict[str, Any], seed: int) -> tuple[Arrays, int]:
-    """The learner's state, and its capacity."""
+    """The run's arrays, and its capacity."""
     runs = RunStore(store / "runs")
     for entry, row in runs.places.get((cell["stored_as"], seed), ()):
         if entry.header["episode"] == cell["episodes"] and (record := runs.record(entry)):
-            state = storage.section(record.state, ".state")
-            return {name: array[row] for name, array in state.items()}, record.capacity
+            return {name: array[row] for name, array in record.state.items()}, record.capacity
     raise _no_run(cell, seed)
 
 
@@ -107,7 +109,7 @@ def _first_format_run(store: Path, cell: dict[str, Any], seed: int) -> tuple[Arr
     for path in (store / Path(cell["stored_in"]).name).glob(f"{int(seed)}.*.safetensors"):
         arrays, header = storage.load(path)
         if header["episode"] == cell["episodes"]:
-            return storage.section(arrays, "state.state"), header["capacity"]
+            return storage.section(arrays, "state"), header["capacity"]
     raise _no_run(cell, seed)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxrl_transfer.sweep import jobs
-from jaxrl_transfer.sweep.plan import Batch, Lane, Plan
-from jaxrl_transfer.sweep.program import program_for
+from jaxrl_transfer.sweep.plan import Batch, Lane, SweepPlan
+from jaxrl_transfer.sweep.program import code_as_run, program_for
 from jaxrl_transfer.sweep.source_bank import SourceBank
 from jaxrl_transfer.sweep.store import Arrays, Record, RunStore, Shelf
 from jaxrl_transfer.sweep.tracing import Variant
@@ -43,7 +43,7 @@ class Pace:
 
 
 class Scheduler:
-    def __init__(self, plan: Plan, workers: Workers, store: RunStore, sources: Shelf) -> None:
+    def __init__(self, plan: SweepPlan, workers: Workers, store: RunStore, sources: Shelf) -> None:
         self.plan, self.workers, self.store = plan, workers, store
         self._bank = SourceBank(sources, plan.batches)
         self._paces: dict[Variant, Pace] = collections.defaultdict(
@@ -52,8 +52,9 @@ class Scheduler:
         self._waiting = {pool.platform: collections.deque[Batch]() for pool in workers.pools}
         for batch in plan.batches:
             self._waiting[batch.pool.platform].append(batch)
-        # Bounded, so that states do not pile up while a slow disk is written.
-        self._news: queue.Queue[tuple[Batch, Record] | BaseException] = queue.Queue(8)
+        # Bounded, since each holds a state, which must not pile up on a card while a disk is slow.
+        room = 8 if all(batch.pool.platform == "cpu" for batch in plan.batches) else 1
+        self._news: queue.Queue[tuple[Batch, Record] | BaseException] = queue.Queue(room)
         self._stopping, self._threads = threading.Event(), collections.Counter[str]()
         self._latest: dict[Batch, Record] = {}
         self._unsaved: list[Record] = []
@@ -98,7 +99,7 @@ class Scheduler:
         self._bank.flush()
 
     def _add_threads(self, pool: Pool, largest_bytes: int) -> None:
-        wanted = self.workers.slots(pool)
+        wanted = self.workers.threads(pool)
         if pool.platform == "cpu" and self.workers.share_memory:
             wanted = max(1, min(wanted, pool.memory // (2 * largest_bytes)))
         while self._threads[pool.platform] < wanted and self._waiting[pool.platform]:
@@ -106,14 +107,14 @@ class Scheduler:
             threading.Thread(target=self._work, args=arguments).start()
             self._threads[pool.platform] += 1
 
-    def _work(self, waiting: collections.deque[Batch], slot: int) -> None:
+    def _work(self, waiting: collections.deque[Batch], thread: int) -> None:
         try:
             while not self._stopping.is_set():
                 try:
                     batch = waiting.popleft()
                 except IndexError:
                     return
-                self._drive(batch, slot)
+                self._drive(batch, thread)
         except BaseException as error:
             self._tell(error)
 
@@ -122,65 +123,77 @@ class Scheduler:
             with contextlib.suppress(queue.Full):
                 return self._news.put(news, timeout=0.2)
 
-    def _drive(self, batch: Batch, slot: int) -> None:
+    def _drive(self, batch: Batch, thread: int) -> None:
         """Take one batch to its last episode. Its state stays on the device throughout."""
         variant, facts, stops = batch.variant, batch.lanes[0][0].facts, batch.checkpoints
-        leaves, pace = self._inputs(variant, batch.lanes, slot), self._paces[variant]
-        record = self._first_record(batch, variant, leaves, slot)
+        leaves, pace = self._inputs(variant, batch.lanes, thread), self._paces[variant]
+        record = self._first_record(batch, variant, leaves, thread)
+        stopped = False
         while not record.finished and not self._stopping.is_set():
             sized = dataclasses.replace(variant, capacity=record.capacity)
-            span = record.episode, record.episode + pace.episodes
+            span = record.episode, stops[-1] if stopped else record.episode + pace.episodes
             ahead = stops[np.searchsorted(stops, record.episode, "right") :]
             outcome: jobs.Outcome = self.workers.run(
-                jobs.advance, slot, leaves, sized, record.state, span, ahead, facts
+                jobs.advance, thread, leaves, sized, record.state, span, ahead, facts
             )
             pace.observe(outcome.played, outcome.seconds)
+            stopped = not outcome.played and outcome.episode > record.episode
+            # A finished run needs no more room, and may be at a learner's limit.
+            capacity = record.capacity if outcome.episode == stops[-1] else outcome.capacity
             scores = {name: x[: len(batch.lanes)] for name, x in outcome.scores.items()}
             for name, earlier in record.scores.items():
                 scores[name] = np.hstack([earlier, scores[name]])
             record = dataclasses.replace(
                 record,
                 state=outcome.state,
-                capacity=outcome.capacity,
+                capacity=capacity,
+                code=self._code(variant, capacity),
                 episode=outcome.episode,
                 changed=outcome.changed,
                 scores=scores,
             )
             self._tell((batch, record))
 
-    def _first_record(self, batch: Batch, variant: Variant, leaves: list[Any], slot: int) -> Record:
+    def _code(self, variant: Variant, capacity: int) -> str | None:
+        if not self.store.folder:
+            return None
+        return code_as_run(variant.signature, variant.platform, variant.width, capacity)
+
+    def _first_record(
+        self, batch: Batch, variant: Variant, leaves: list[Any], thread: int
+    ) -> Record:
         fixed = batch.keys, list(batch.checkpoints), batch.pool.platform, batch.width
         if batch.stored is None:
-            rows = self._source_rows(batch, variant, slot)
+            rows = self._source_rows(batch, variant, thread)
             facts = batch.lanes[0][0].facts
-            state, capacity = self.workers.run(jobs.start, slot, leaves, variant, rows, facts)
+            state, capacity = self.workers.run(jobs.start, thread, leaves, variant, rows, facts)
             return Record(*fixed, capacity, 0, self.workers.versions, {}, state)
         entry, places = batch.stored
         stored = self.store.record(entry)
-        if stored is None:  # another process has finished these lanes, and removed their snapshot
+        if stored is None:  # another process has gone further, and removed their snapshot
             afresh = dataclasses.replace(batch, stored=None)
-            return self._first_record(afresh, variant, leaves, slot)
+            return self._first_record(afresh, variant, leaves, thread)
         versions = merged_versions([stored.versions, self.workers.versions])
         state = stored.take(places + places[-1:] * (batch.width - len(places))).state
         scores = stored.take(places).scores
         return Record(*fixed, stored.capacity, stored.episode, versions, scores, state)
 
-    def _source_rows(self, batch: Batch, variant: Variant, slot: int) -> Arrays:
+    def _source_rows(self, batch: Batch, variant: Variant, thread: int) -> Arrays:
         if (collector := variant.collector) is None:
             return {}
 
         def collect(lanes: list[Lane]) -> Arrays:
-            leaves = self._inputs(collector, lanes, slot)
-            return self.workers.run(jobs.collect, slot, leaves, collector)
+            leaves = self._inputs(collector, lanes, thread)
+            return self.workers.run(jobs.collect, thread, leaves, collector)
 
         rows = self._bank.rows(batch.lanes, collect)
         rows += rows[-1:] * (batch.width - len(rows))
         return {name: np.stack([lane[name] for lane in rows]) for name in rows[0]}
 
-    def _inputs(self, variant: Variant, lanes: list[Lane], slot: int) -> list[Any]:
+    def _inputs(self, variant: Variant, lanes: list[Lane], thread: int) -> list[Any]:
         count = len(variant.signature.leaves)  # the seed is the last, and a collector has fewer
         each = [[*cell.leaves[-count:-1], np.int32(seed)] for cell, seed in lanes]
-        return self.workers.place(program_for(variant).arguments(each), variant.platform, slot)
+        return self.workers.place(program_for(variant).arguments(each), variant.platform, thread)
 
 
 def merged_versions(versions: list[dict[str, str]]) -> dict[str, str]:

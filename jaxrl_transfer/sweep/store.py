@@ -5,7 +5,7 @@
 
 A lane is known by a hash of all that decides its result, and by its seed. Every file is whole and
 valid by itself, so processes that share a folder need no lock. Only a snapshot of unfinished lanes
-is ever replaced or removed, by their own later one.
+is ever removed, once those lanes are stored further on.
 """
 
 import collections
@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Record:
     Attributes:
         checkpoints: All that they are to be scored at. The last is their episode budget.
         platform, width: What they ran on, which can change a run's bits.
+        code: `program.code_as_run`, as it was.
         scores: A column for each checkpoint passed.
     """
 
@@ -52,6 +53,7 @@ class Record:
     scores: Arrays
     state: dict[str, Any]
     changed: Any = None
+    code: str | None = None
 
     @property
     def finished(self) -> bool:
@@ -60,7 +62,7 @@ class Record:
     @property
     def header(self) -> dict[str, Any]:
         """All but the lanes and their arrays."""
-        names = "checkpoints", "platform", "width", "capacity", "episode", "versions"
+        names = "checkpoints", "platform", "width", "capacity", "episode", "versions", "code"
         scored = self.scores["episode"][0].tolist()
         return {name: getattr(self, name) for name in names} | {"scored": scored}
 
@@ -91,7 +93,7 @@ class Shelf:
     """One folder of files, each of which lists its lanes. With no folder, it keeps nothing."""
 
     def __init__(self, folder: Path | None) -> None:
-        self.folder, self.load = folder, functools.lru_cache(2)(self._load)
+        self.folder, self.load = folder, functools.lru_cache(3)(self._load)
         self.places: dict[LaneKey, list[tuple[Entry, int]]] = collections.defaultdict(list)
         for path in sorted(folder.glob("*.safetensors")) if folder else ():
             try:
@@ -99,16 +101,15 @@ class Shelf:
             except (storage.DamagedFileError, KeyError):
                 continue
 
-    def path_for(self, lanes: Sequence[LaneKey], name: Any = None) -> Path | None:
-        return self.folder and self.folder / f"{digest([lanes, name])}.safetensors"
-
     def save(
-        self, lanes: Sequence[LaneKey], arrays: Arrays, header: dict[str, Any], name: Any = None
+        self, lanes: Sequence[LaneKey], arrays: Arrays, header: dict[str, Any]
     ) -> Entry | None:
-        if not self.folder or not (path := self.path_for(lanes, name)):
+        if not self.folder:
             return None
+        header = header | {"lanes": lanes}
+        path = self.folder / f"{digest(header)}.safetensors"
         storage.make_folder(self.folder)
-        storage.save(path, arrays, header := header | {"lanes": lanes})
+        storage.save(path, arrays, header)
         return Entry(path, header)
 
     def keep(self, lanes: Sequence[LaneKey], arrays: Arrays) -> None:
@@ -134,6 +135,11 @@ class RunStore(Shelf):
     def __init__(self, folder: Path | None) -> None:
         super().__init__(folder)
         self._serves = functools.cache(self._can_serve)
+        self._snapshots: dict[str, list[Entry]] = collections.defaultdict(list)
+        for entry in {entry for places in self.places.values() for entry, _ in places}:
+            lanes, checkpoints = entry.header["lanes"], entry.header["checkpoints"]
+            if entry.header["episode"] < checkpoints[-1]:
+                self._snapshots[digest([lanes, checkpoints])].append(entry)
 
     def record(self, entry: Entry) -> Record | None:
         if (content := self.load(entry)) is None:
@@ -161,16 +167,22 @@ class RunStore(Shelf):
             arrays = record.arrays()
             shapes = [(name, x.shape[1:], x.dtype.str) for name, x in arrays.items()]
             groups[digest([record.header, shapes])].append((record, arrays))
-        for name, group in groups.items():
+        for group in groups.values():
             lanes = [lane for record, _ in group for lane in record.lanes]
             arrays = jax.tree.map(lambda *parts: np.concatenate(parts), *(x for _, x in group))
-            self.save(lanes, arrays, group[0][0].header, name)
+            self.save(lanes, arrays, group[0][0].header)
         for record in records:
-            if snapshot := self.path_for(record.lanes, record.checkpoints):
-                snapshot.unlink(missing_ok=True)
+            self._remove_snapshots(record)
 
     def snapshot(self, record: Record) -> None:
-        self.save(record.lanes, record.arrays(), record.header, record.checkpoints)
+        if entry := self.save(record.lanes, record.arrays(), record.header):
+            self._remove_snapshots(record, but=entry.path)
+            self._snapshots[digest([record.lanes, record.checkpoints])].append(entry)
+
+    def _remove_snapshots(self, record: Record, but: Path | None = None) -> None:
+        for entry in self._snapshots.pop(digest([record.lanes, record.checkpoints]), ()):
+            if entry.header["episode"] <= record.episode and entry.path != but:
+                entry.path.unlink(missing_ok=True)
 
     def checkpoints_to_continue(self, lane: LaneKey, spaced: np.ndarray) -> np.ndarray:
         """Spaced checkpoints, moved onto those of a shorter stored run so that it can go on."""
@@ -192,10 +204,13 @@ class RunStore(Shelf):
             tried.append(np.where(spaced <= header["episode"], stored[nearer], spaced))
         return next(filter(near_enough, tried), spaced)
 
-    def furthest(self, lane: LaneKey, checkpoints: tuple[int, ...]) -> tuple[Entry, int] | None:
+    def furthest(
+        self, lane: LaneKey, checkpoints: tuple[int, ...], is_current: Callable[[Entry], bool]
+    ) -> tuple[Entry, int] | None:
         """The furthest sound run of this lane that can go on to give every checkpoint."""
         places = sorted(self.places.get(lane, ()), key=lambda place: -place[0].header["episode"])
-        return next((place for place in places if self._serves(place[0], checkpoints)), None)
+        sound = (place for place in places if self._serves(place[0], checkpoints))
+        return next((place for place in sound if is_current(place[0])), None)
 
     def _can_serve(self, entry: Entry, checkpoints: tuple[int, ...]) -> bool:
         episode, scored = entry.header["episode"], set(entry.header["scored"])

@@ -29,6 +29,8 @@ from jaxrl_transfer.ops.lanes import traced_for
 
 Step = Literal["collect", "start", "advance"]
 
+SPEC_ARRAYS = "features", "reward_bounds", "allowed"
+
 CHECKPOINTS_A_CALL = 64
 """Fixed, so that neither episodes nor checkpoints are part of what is compiled."""
 
@@ -125,15 +127,19 @@ class Tracer:
 
     def identity(self, *steps: Step) -> tuple[str | None, list[int]]:
         """`Facts.code` and `Facts.used` of these steps."""
-        text, used = hashlib.sha256(), set[int]()
+        text, count, kept = hashlib.sha256(), len(self._leaves), []
         for exported in map(self.export, steps):
             if exported is None:
-                return None, list(range(len(self._leaves)))
+                return None, list(range(count))
             with mlir.make_ir_context():  # printed again, without the files and lines of its source
                 module = exported.mlir_module_serialized
                 text.update(str(jax.extend.mlir.deserialize_portable_artifact(module)).encode())
-            used.update(exported.module_kept_var_idx)
-        return text.hexdigest(), sorted(index for index in used if index < len(self._leaves))
+            kept.append(exported.module_kept_var_idx)
+        used = sorted({index for step in kept for index in step if index < count})
+        # Which step reads what, numbered so that a leaf which none reads changes nothing.
+        reads = [[used.index(x) if x < count else count - x - 1 for x in step] for step in kept]
+        text.update(repr(reads).encode())
+        return text.hexdigest(), used
 
     def facts(self) -> Facts:
         jaxprs = [self.trace(step).jaxpr.jaxpr for step in ("start", "advance")]
@@ -186,6 +192,9 @@ class Tracer:
         named, self._structure = storage.named_leaves(progress), jax.tree.structure(progress)
         self._names = list(named)
         tasks = [task for task in run.environments() if task is not None]
+        for name in SPEC_ARRAYS:  # kept for an agent made from this run, if the state lacks them
+            if getattr(tasks[0].spec, name) is not None and f".state.spec.{name}" not in named:
+                named[f".spec.{name}"] = getattr(tasks[0].spec, name)
         grows = run.learner.slots_used(progress.state) is not None
         self._found: dict[str, Any] = {
             "spec": tasks[0].spec.sizes,
@@ -214,7 +223,8 @@ class Tracer:
             "scores": scores,
         }
         changed = run.learner.changed(after.state)
-        return storage.named_leaves(after), news | ({} if changed is None else {"changed": changed})
+        news |= {} if changed is None else {"changed": changed}
+        return state | storage.named_leaves(after), news
 
     def _over_lanes(self, function: Callable[..., Any], *axes: Any) -> Any:
         if self.variant.width > 1:

@@ -5,7 +5,9 @@ import dataclasses
 import importlib.metadata
 import os
 import platform
+import threading
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -30,19 +32,19 @@ class Pool:
 
     Attributes:
         platform: As in `Variant`.
-        slots: How many jobs they run at once.
+        jobs: How many they run at once.
         memory: Bytes that programs may use: each device's on an accelerator, else the host's.
     """
 
     platform: str
     devices: list[str]
-    slots: int
+    jobs: int
     memory: int
 
     @property
     def name(self) -> str:
-        count = f"{self.slots} x " if self.slots > 1 else ""
-        cores = f"{self.slots} CPU core{'s' * (self.slots > 1)}"
+        count = f"{self.jobs} x " if self.jobs > 1 else ""
+        cores = f"{self.jobs} CPU core{'s' * (self.jobs > 1)}"
         return cores if self.platform == "cpu" else f"{count}{self.devices[0]}"
 
 
@@ -53,9 +55,9 @@ def local_pools() -> list[Pool]:
     for name in dict.fromkeys([jax.export.default_export_platform(), "cpu"]):
         with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
             devices = jax.local_devices(backend=name)
-            slots = max(len(devices), _cores() if name == "cpu" else 1)
+            count = max(len(devices), _cores() if name == "cpu" else 1)
             memory = (devices[0].memory_stats() or {}).get("bytes_limit") or _host_memory()
-            pools.append(Pool(name, [device.device_kind for device in devices], slots, memory))
+            pools.append(Pool(name, [device.device_kind for device in devices], count, memory))
     return pools
 
 
@@ -75,14 +77,14 @@ class Workers(Protocol):
     call_seconds: float
     share_memory: bool
 
-    def slots(self, pool: Pool) -> int:
+    def threads(self, pool: Pool) -> int:
         """How many batches to have under way there, now."""
 
-    def place(self, leaves: list[np.ndarray], platform: str, slot: int) -> list[Any]:
+    def place(self, leaves: list[np.ndarray], platform: str, thread: int) -> list[Any]:
         """A batch's inputs, where its jobs will find them."""
 
     def run(
-        self, job: Callable[..., Any], slot: int, leaves: list[Any], variant: Variant, *more: Any
+        self, job: Callable[..., Any], thread: int, leaves: list[Any], variant: Variant, *more: Any
     ) -> Any:
         """`job(device, leaves, variant, *more)`. It blocks, so each batch has a thread."""
 
@@ -101,23 +103,25 @@ class LocalWorkers:
         importlib.import_module("scipy.linalg")  # which loads it
         self._lapack_limit = threadpoolctl.threadpool_limits(1, "blas")
 
-    def slots(self, pool: Pool) -> int:
+    def threads(self, pool: Pool) -> int:
         # One more on a CPU, since a batch may be waiting for another's compile or source data.
-        return pool.slots + (pool.platform == "cpu" and pool.slots > 1)
+        return pool.jobs + (pool.platform == "cpu" and pool.jobs > 1)
 
-    def place(self, leaves: list[np.ndarray], platform: str, slot: int) -> list[Any]:
-        return leaves if platform == "cpu" else jax.device_put(leaves, self._device(platform, slot))
+    def place(self, leaves: list[np.ndarray], platform: str, thread: int) -> list[Any]:
+        return (
+            leaves if platform == "cpu" else jax.device_put(leaves, self._device(platform, thread))
+        )
 
     def run(
-        self, job: Callable[..., Any], slot: int, leaves: list[Any], variant: Variant, *more: Any
+        self, job: Callable[..., Any], thread: int, leaves: list[Any], variant: Variant, *more: Any
     ) -> Any:
-        return job(self._device(variant.platform, slot), leaves, variant, *more)
+        return job(self._device(variant.platform, thread), leaves, variant, *more)
 
     def close(self) -> None:
         self._lapack_limit.restore_original_limits()
 
-    def _device(self, platform: str, slot: int) -> Any:
-        return self._devices[platform][slot % len(self._devices[platform])]
+    def _device(self, platform: str, thread: int) -> Any:
+        return self._devices[platform][thread % len(self._devices[platform])]
 
 
 class DaskWorkers:
@@ -138,22 +142,24 @@ class DaskWorkers:
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot reach a Dask scheduler at {address}: {error}") from None
         self._counted, self._ours = (-float("inf"), 1), local_versions()
-        self._shared: dict[int, tuple[np.ndarray, Any]] = {}
+        self._shared: dict[int, Any] = {}
+        self._sharing = threading.Lock()
         try:
             pool, self.versions = self._call(_describe_worker, self._ours)
         except UserError:
             self.close()
             raise
-        self.pools = [dataclasses.replace(pool, slots=self._threads())]
+        self.pools = [dataclasses.replace(pool, jobs=self._worker_threads())]
 
-    def slots(self, pool: Pool) -> int:
-        return 2 * self._threads()  # so that no worker waits for this machine
+    def threads(self, pool: Pool) -> int:
+        return 2 * self._worker_threads()  # so that no worker waits for this machine
 
-    def place(self, leaves: list[np.ndarray], platform: str, slot: int) -> list[Any]:
-        return [self._share(x) if x.nbytes >= self.LEAST_SHARED_BYTES else x for x in leaves]
+    def place(self, leaves: list[np.ndarray], platform: str, thread: int) -> list[Any]:
+        with self._sharing:
+            return [self._share(x) if x.nbytes >= self.LEAST_SHARED_BYTES else x for x in leaves]
 
     def run(
-        self, job: Callable[..., Any], slot: int, leaves: list[Any], variant: Variant, *more: Any
+        self, job: Callable[..., Any], thread: int, leaves: list[Any], variant: Variant, *more: Any
     ) -> Any:
         content = job, self._ours, _code(job, variant), variant, more
         return self._call(_run_remotely, _Job(*content), leaves)
@@ -164,10 +170,11 @@ class DaskWorkers:
     def _share(self, array: np.ndarray) -> Any:
         """A task, and not scattered data, so that it outlives the worker that holds it."""
         if id(array) not in self._shared:
-            self._shared[id(array)] = array, self._client.submit(np.asarray, array, pure=False)
-        return self._shared[id(array)][1]
+            self._shared[id(array)] = self._client.submit(np.asarray, array.copy(), pure=False)
+            weakref.finalize(array, self._shared.pop, id(array))
+        return self._shared[id(array)]
 
-    def _threads(self) -> int:
+    def _worker_threads(self) -> int:
         if time.monotonic() - self._counted[0] > self.call_seconds:  # workers come and go
             self._counted = time.monotonic(), max(1, sum(self._client.nthreads().values()))
         return self._counted[1]
