@@ -87,8 +87,7 @@ class RWTDQN(ReplayLearner):
         state = self.unstarted(spec, sources)
         rows = Transitions.empty(spec, (1,))
         example, params = self.inputs(state, rows.obs, rows.action), {}
-        # Fused with the hashes that made them, these keys take a GPU's compiler many minutes.
-        *keys, train_key = jax.lax.optimization_barrier(jax.random.split(key, 3))
+        *keys, train_key = jax.random.split(key, 3)
         for (part, module), part_key in zip(self._modules(state).items(), keys, strict=False):
             q, params[part] = module.init_with_output(part_key, example)
             if jnp.shape(q) != (1, spec.num_actions) or set(params[part]) != {"params"}:

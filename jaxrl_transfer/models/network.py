@@ -50,13 +50,15 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
         x, weights = inputs.T, nn.initializers.lecun_normal(in_axis=1, out_axis=0)
+        # Spread by a product, a bias has a product for its slope. A CPU adds a sum one by one.
+        ones = jnp.ones((1, len(inputs)))
         for index, width in enumerate(self.hidden):
             # Biases start apart, or every unit's kink would pass through the mean state.
             bias = self.param(f"bias_{index}", nn.initializers.normal(0.5), (width, 1))
-            x = self.param(f"kernel_{index}", weights, (width, len(x))) @ x + bias
+            x = self.param(f"kernel_{index}", weights, (width, len(x))) @ x + bias @ ones
             if self.layer_norm:
                 x = nn.LayerNorm(reduction_axes=0, feature_axes=0)(x)
             x = nn.relu(x)
         kernel = self.param("kernel_out", nn.initializers.zeros, (self.outputs, len(x)))
         offset = self.param("bias_out", nn.initializers.zeros, (self.outputs, 1))
-        return (kernel @ x + self.offset_speed * offset).T
+        return (kernel @ x + self.offset_speed * offset @ ones).T

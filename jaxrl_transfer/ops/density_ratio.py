@@ -54,8 +54,10 @@ def matching_weights(
     same = target_action[:, None] == source_action
     distance = jnp.where(same, squared_distance(target[:, None], source[None]), jnp.inf)
     reach = distance.min(1, keepdims=True) * NEIGHBOURS ** (2 / source.shape[1])
+    # Unbarred, a GPU's compiler takes all P x N distances as one tile, and does not finish.
+    reach = jax.lax.optimization_barrier(jax.lax.stop_gradient(reach))
     near = (same & (distance <= reach)).astype(float)
-    found = near.sum(1)
+    found = jax.lax.optimization_barrier(near.sum(1))
     return matmul(1 / jnp.maximum(found, 1), near), jnp.minimum(found, 1)
 
 
