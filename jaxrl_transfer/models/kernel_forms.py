@@ -89,7 +89,7 @@ class TableForm(KernelForm, PairForm):
             baseline = TableRidge.fit(grams[0], counts[0], self.priors[0].ridge)
             if len(counts) == 1:
                 return (baseline,)
-            gram = grams[1] + baseline.covariance if self.joint else grams[1]
+            gram = grams[1] + baseline.covariance.T if self.joint else grams[1]
             return baseline, TableRidge.fit(gram, counts[1], self.priors[1].ridge, floor)
 
         return self.replace(fits=_each(fit)(*memory.by_pair(weight)))

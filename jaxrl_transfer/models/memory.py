@@ -85,32 +85,33 @@ class Memory(PyTree):
 
     def draw(self, bits: Array, from_sources: bool) -> tuple[Array, Array]:
         """The entry and slot of a uniform draw from the target or sources, for each random word."""
-        count = self.totals[1:].sum() if from_sources else self.totals[0]
-        return self._find(_below(count, bits), from_sources)
-
-    def draw_from(self, bits: Array, data_set: Array) -> tuple[Array, Array]:
-        """The same from one data set. It reads the whole memory."""
         raise NotImplementedError
 
+    def draw_from(self, bits: Array, member: Array) -> tuple[Array, Array]:
+        """The same from the entries of a mask [K, C]. It reads the whole memory."""
+        ends = jnp.cumsum(jnp.where(member, self._draws(self.rows.weight), 0).ravel())
+        position = jnp.searchsorted(ends, _below(ends[-1], bits), side="right")
+        return jnp.divmod(jnp.where(ends[-1] > 0, position, -1), len(self.filled))
+
     def read(self, entry: Array, slot: Array) -> Transitions:
-        """Drawn rows, with their ratios. Those from a set that is empty have weight 0."""
+        """Drawn rows, with their ratios. An empty set gives entry -1, and rows of weight 0."""
         rows = self.rows
-        is_source = jnp.broadcast_to(self.data_set > 0, rows.weight.shape)[entry, slot]
-        ratio = jnp.ones(slot.shape) if self.ratio is None else self.ratio[entry, slot]
-        return Transitions(
+        drawn = Transitions(
             **{name: getattr(rows, name)[slot] for name in _WHERE},
             **{name: getattr(rows, name)[entry, slot] for name in _WHAT},
-            ratio=jnp.where(is_source, ratio, 1),
+            ratio=self._ratios[entry, slot],
+        )
+        return drawn.replace(
+            weight=(entry >= 0) * drawn.weight // self._draws(drawn.weight).clip(1)
         )
 
     def sides(self, apart: bool) -> Sides:
         rows, is_source = self.rows, self.data_set > 0
-        ratio = jnp.where(is_source, 1.0 if self.ratio is None else self.ratio, 1)
 
         def side(member: Any) -> Sides:
             weight = jnp.where(member, rows.weight, 0).astype(float)
             moments = group_moments(weight, rows.reward, rows.reward_variance)
-            return Sides(*moments, group_moments(weight, ratio, 0)[1])
+            return Sides(*moments, group_moments(weight, self._ratios, 0)[1])
 
         sides = map(side, (is_source, ~is_source) if apart else (True,))
         return jax.tree.map(lambda *x: jnp.stack(x), *sides)
@@ -118,6 +119,11 @@ class Memory(PyTree):
     def at_step(self, weight: Array, h: Array) -> Array:
         """`weight` [..., C], with zero for the slots that step `h` does not learn from."""
         return weight if self.stages == 1 else jnp.where(self.rows.step == h, weight, 0)
+
+    @property
+    def _ratios(self) -> Array:
+        ones = jnp.ones(self.rows.weight.shape)
+        return ones if self.ratio is None else jnp.where(self.data_set > 0, self.ratio, ones)
 
     def _staged(self, rows: Transitions) -> Transitions:
         if self.stages > 1 and rows.step is None:
@@ -132,8 +138,9 @@ class Memory(PyTree):
     def _add(self, rows: Transitions, data_set: Array | None) -> tuple[Self, Array]:
         raise NotImplementedError
 
-    def _find(self, index: Array, from_sources: bool) -> tuple[Array, Array]:
-        raise NotImplementedError
+    def _draws(self, weight: Array) -> Array:
+        """How many of `totals` an entry of this weight is."""
+        return weight
 
 
 class RowMemory(Memory):
@@ -163,16 +170,13 @@ class RowMemory(Memory):
     def size(self) -> Array:
         return self.totals.sum(dtype=jnp.int32)
 
-    def draw_from(self, bits: Array, data_set: Array) -> tuple[Array, Array]:
-        return _weighted_draw(self.data_set == data_set, _below(self.totals[data_set], bits))
+    def draw(self, bits: Array, from_sources: bool) -> tuple[Array, Array]:
+        count = self.totals[1:].sum() if from_sources else self.totals[0]
+        slot = self.members[int(from_sources), _below(count, bits)]
+        return jnp.full_like(slot, jnp.minimum(count - 1, 0)), slot
 
-    def read(self, entry: Array, slot: Array) -> Transitions:
-        rows = super().read(entry, slot)
-        return rows.replace(weight=jnp.where(slot < 0, 0, rows.weight))
-
-    def _find(self, index: Array, from_sources: bool) -> tuple[Array, Array]:
-        # Members count from 1, so that an empty list gives slot -1.
-        return jnp.zeros_like(index), self.members[int(from_sources), index] - 1
+    def _draws(self, weight: Array) -> Array:
+        return jnp.minimum(weight, 1)
 
     def _add(self, rows: Transitions, data_set: Array | None) -> tuple[Self, Array]:
         wanted, beyond = rows.weight > 0, len(self.owner)
@@ -188,7 +192,7 @@ class RowMemory(Memory):
             ratio=self._with_ratio(0, slot, rows),
             stored=jax.tree.map(write, self.stored, rows.replace(ratio=None)),
             owner=write(self.owner, owner),
-            members=self.members.at[side, held + rank].set(slot + 1, mode="drop"),
+            members=self.members.at[side, held + rank].set(slot, mode="drop"),
         ), slot
 
 
@@ -248,19 +252,8 @@ class MergedMemory(Memory):
         sums = self.edges.expect(weight[None], jnp.int32(0), jnp.pad(values, (0, len(values))))
         return sums.reshape(self.stages, self.num_actions, -1)
 
-    def draw_from(self, bits: Array, data_set: Array) -> tuple[Array, Array]:
-        index = _below(self.totals[data_set], bits)
-        entry, slot = _weighted_draw(self.rows.weight[data_set][None], index)
-        return entry + data_set, slot
-
-    def read(self, entry: Array, slot: Array) -> Transitions:
-        rows = super().read(entry, slot)
-        return rows.replace(weight=jnp.minimum(rows.weight, 1))  # a draw is of one visit
-
-    def _find(self, index: Array, from_sources: bool) -> tuple[Array, Array]:
-        weight = self.rows.weight
-        entry, slot = _weighted_draw(weight[1:] if from_sources else weight[:1], index)
-        return entry + from_sources, slot
+    def draw(self, bits: Array, from_sources: bool) -> tuple[Array, Array]:
+        return self.draw_from(bits, (self.data_set > 0) == from_sources)
 
     def _add(self, rows: Transitions, data_set: Array | None) -> tuple[Self, Array]:
         assert rows.step is not None
@@ -283,9 +276,3 @@ class MergedMemory(Memory):
 
 def _below(count: Array, bits: Array) -> Array:
     return (bits % jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
-
-
-def _weighted_draw(weight: Array, index: Array) -> tuple[Array, Array]:
-    """The entry and slot that hold each numbered unit of `weight` [K, C]."""
-    position = jnp.searchsorted(jnp.cumsum(weight.ravel()), index, side="right")
-    return jnp.divmod(jnp.minimum(position, weight.size - 1), weight.shape[1])

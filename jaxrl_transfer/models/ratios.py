@@ -138,7 +138,7 @@ def refit_ratios(
 
     def refit(table: Array, source: tuple[LearnedRatio, Array]) -> tuple[Array, LearnedRatio]:
         ratio, data_set = source
-        rows = memory.read(*memory.draw_from(bits[1:].ravel(), data_set))
+        rows = memory.read(*memory.draw_from(bits[1:].ravel(), memory.data_set == data_set))
         ratio = ratio.refit(
             spec, rows, target, memory.totals[0] * (memory.totals[data_set] > 0), ridge
         )

@@ -98,7 +98,7 @@ class TableRidge(PyTree):
 
     Attributes:
         covariance: [S, S] the posterior covariance. It is symmetric only up to rounding, which
-            cancels along a row: averaging it with its transpose would cost two digits.
+            cancels down a column: averaging it with its transpose would cost two digits.
     """
 
     covariance: Array
@@ -114,13 +114,13 @@ class TableRidge(PyTree):
             floor = least_noise(len(weight), jnp.diagonal(gram).max())
         dual = DualRidge.fit(gram, weight, ridge, floor)
         whitened, precision = dual.whiten(gram), dual.scale**2
-        # Subtracting from the prior leaves only rounding in a well-sampled point's row, which
-        # `predict` then multiplies by its weight. Such rows have a form that does not subtract.
-        known = (precision * jnp.diagonal(gram) > 1)[:, None]
+        # Subtracting from the prior leaves only rounding in a well-sampled point's column, which
+        # `predict` then multiplies by its weight. Such columns have a form that does not subtract.
+        known = precision * jnp.diagonal(gram) > 1
         covariance = jnp.where(
             known,
-            dual.colour(whitened).T / jnp.where(known, precision[:, None], 1),
-            gram - matmul(whitened, whitened.T),
+            dual.colour(whitened) / jnp.where(known, precision, 1),
+            gram.T - matmul(whitened, whitened.T),
         )
         return cls(covariance, weight, _checked(ridge), floor, dual.information_gain)
 
@@ -132,7 +132,7 @@ class TableRidge(PyTree):
         row, column = self.covariance[*at, point], self.covariance[*at, jnp.arange(size), point]
         gain = added * jnp.maximum(row[point], 0)
         return self.replace(
-            covariance=self.covariance.at[at].add(column[:, None] * (row * (-added / (1 + gain)))),
+            covariance=self.covariance.at[at].add((column * (-added / (1 + gain)))[:, None] * row),
             weight=self.weight.at[*at, point].add(weight),
             information_gain=self.information_gain.at[at].add(jnp.log1p(gain)),
         )
@@ -141,7 +141,7 @@ class TableRidge(PyTree):
         """[S] the fit at every point, from the sum of each point's labels."""
         chex.assert_shape(label_sums, (..., len(self.weight)))
         scaled = label_sums / jnp.maximum(self.ridge, self.floor * self.weight)
-        return matmul(scaled, self.covariance)
+        return matmul(scaled, self.covariance.T)
 
     def variance(self) -> Array:
         return jnp.maximum(jnp.diagonal(self.covariance), 0)
