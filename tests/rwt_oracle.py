@@ -107,7 +107,7 @@ def one_hot(source_obs, source_labels, obs, labels):
     return (total + CORRECTION_RIDGE * base) / (count + CORRECTION_RIDGE)
 
 
-def backward_sweep(regress, source, target, apart, centre):
+def backward_sweep(regress, source, target, apart, centre, allowed=True):
     """[H, A, S] Q. `source.ratio` re-weights the source's rows."""
     q, values = np.zeros((HORIZON, ACTIONS, STATES)), np.zeros(STATES)
     for h in reversed(range(HORIZON)):
@@ -122,5 +122,5 @@ def backward_sweep(regress, source, target, apart, centre):
                 )
                 data += [rows.obs[used], labels[used] - prior_mean]
             q[h, action] = prior_mean + regress(*data)
-        values = q[h].max(0)
+        values = np.where(np.transpose(allowed), q[h], -np.inf).max(0)
     return q

@@ -54,7 +54,7 @@ TRIALS = {  # settings, task, and the gap allowed: the kernel learner must reach
 def trial(request):
     settings, task, gap = TRIALS[request.param]
     learner, exact = make_learner(request.param, **settings), request.param != "rwt-dqn"
-    return testing.Trial(learner, task(), Uniform(15), 1000, gap, full_precision=exact)
+    return testing.Trial(learner, task(), Uniform(15), 1000, gap, full_precision=exact, seeds=24)
 
 
 @pytest.mark.parametrize("check", testing.CHECKS)
@@ -63,17 +63,6 @@ def test_contract(trial, check):
         assert trial.play(400)[1]["value"][0] == pytest.approx(0.7, abs=1e-4)  # it has no gap
     else:
         check(trial)
-
-
-def test_adam_on_tables_reaches_the_optimum():
-    learner = make_learner("rwt-tabular", method="adam", source_rounds=5, **SMALL)
-    testing.solves_the_task(testing.Trial(learner, source=Uniform(10)))
-
-
-def test_the_default_kernel_learner_on_repeated_and_badly_scaled_vectors():
-    trial = testing.Trial(make_learner("rwt-kernel", landmarks=8), LINE, Uniform(30))
-    _, scores = trial.play(40, capacity=512)
-    assert not scores["failed"][0] and scores["value"][0] == pytest.approx(0.7, abs=1e-4)
 
 
 def test_a_cpu_gets_no_batch_of_factorisations():

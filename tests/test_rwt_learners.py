@@ -1,5 +1,6 @@
 """The three RWT learners against a slow transcription of the paper, and on bad input."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +10,14 @@ from rwt_oracle import ACTIONS, HORIZON, SETTINGS, SPEC, STATES
 
 from jaxrl_transfer import Spec, Transitions, UserError, make_learner, make_task
 from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.models import kernel_forms
 from jaxrl_transfer.models.memory import Memory
 from jaxrl_transfer.models.ratios import LearnedRatio, refit_ratios
 
 KEY = jax.random.key(0)
 SOURCES, EPISODES = oracle.random_rows(1, (2, 24)), oracle.random_rows(2, (6, HORIZON))
-PLANE = Spec(HORIZON, ACTIONS, obs_shape=(2,), capacity=64)
+PLANE = Spec(HORIZON, ACTIONS, obs_shape=(2,), capacity=128)
+ALLOWED = np.array([[1, 1], [0, 1], [1, 0], [1, 1], [0, 1]], bool)
 
 
 def flat(rows):
@@ -57,9 +60,10 @@ def assert_same_up_to_a_constant(q, expected):
 
 
 def test_the_default_fit_is_one_centred_regression_with_a_ratio_for_each_source():
-    q, diagnostics = optimistic_q(make_learner("rwt-kernel", **SETTINGS), SPEC, SOURCES, EPISODES)
+    learner, spec = make_learner("rwt-kernel", **SETTINGS), SPEC.replace(allowed=ALLOWED)
+    q, diagnostics = optimistic_q(learner, spec, SOURCES, EPISODES)
     source, target = counted_sources(), flat(EPISODES)
-    expected = oracle.backward_sweep(oracle.joint, source, target, apart=False, centre=True)
+    expected = oracle.backward_sweep(oracle.joint, source, target, False, True, ALLOWED)
     assert_same_up_to_a_constant(q, expected)
 
     source, target = (oracle.select(rows, rows.weight > 0) for rows in (source, target))
@@ -86,7 +90,8 @@ def test_the_default_fit_is_one_centred_regression_with_a_ratio_for_each_source(
         ("features", "joint", "shared"),
     ],
 )
-def test_each_form_runs_algorithm_1_with_a_source_that_grows(form, fit, stages):
+def test_each_form_runs_algorithm_1_with_a_source_that_grows(form, fit, stages, monkeypatch):
+    monkeypatch.setattr(kernel_forms, "BLOCK", 50)  # two blocks of the 128 slots hold rows
     settings = {"form": form, "fit": fit, "stages": stages, "ratio": "known", "centre": False}
     learner = make_learner("rwt-kernel", landmarks=STATES, **settings, **SETTINGS)
     rows = oracle.select(SOURCES, np.s_[:, :15]), EPISODES, oracle.select(SOURCES, np.s_[:, 15:])
@@ -115,12 +120,14 @@ RIDGES = {name: SETTINGS[name] for name in ("ridge", "correction_ridge", "discou
 
 @jax.jit
 def tabular_q(learner, sources):
-    return trained(learner, SPEC, sources, EPISODES).params["q"].mT
+    return trained(learner, SPEC.replace(allowed=ALLOWED), sources, EPISODES).params["q"].mT
 
 
 def test_the_tabular_sweep_is_the_one_hot_closed_form():
     q = tabular_q(make_learner("rwt-tabular", standardise_rewards=False, **RIDGES), SOURCES)
-    expected = oracle.backward_sweep(oracle.one_hot, counted_sources(), flat(EPISODES), False, True)
+    expected = oracle.backward_sweep(
+        oracle.one_hot, counted_sources(), flat(EPISODES), False, True, ALLOWED
+    )
     assert_same_up_to_a_constant(q, expected)
 
 
@@ -178,6 +185,49 @@ def test_batches_are_half_source_and_last_labels_are_rewards(dqn_batch):
     assert np.isin(rows.reward[32:], EPISODES.reward[EPISODES.weight > 0]).all()
     ended = (rows.step == HORIZON - 1) | (rows.terminated & (rows.ratio == 1))
     np.testing.assert_array_equal(np.isclose(labels, rows.reward), ended)
+
+
+def first_batches(sources=SOURCES, capacity=128, **settings):
+    """Rows, next values and labels, from a network whose values differ by state."""
+    module = nn.Dense(ACTIONS)
+    learner = make_learner("rwt-dqn", network=module, source_rounds=0, batch_size=8, **settings)
+
+    @jax.jit
+    def batches(sources):
+        state = learner.init(KEY, PLANE.replace(capacity=capacity), sources)
+        episode = as_vectors(oracle.select(EPISODES, 0)).replace(weight=np.full(3, 7, "i"))
+        return learner.batches(KEY, learner.observe(KEY, state, episode)[0])
+
+    return jax.device_get(batches(as_vectors(sources)))
+
+
+def test_labels_have_no_units_and_are_the_same_when_each_row_is_labelled_once():
+    settings = {"transfer": "source", "step_input": False}
+    rows, next_value, labels = first_batches(**settings)
+    other = first_batches(SOURCES.replace(reward=1e4 * SOURCES.reward), 512, **settings)
+    np.testing.assert_allclose(labels, other[2], atol=1e-4)
+    assert (rows.weight == 1).all() and rows.terminated.any()
+
+    seen = oracle.select(SOURCES, SOURCES.weight > 0)
+    forgone = 100 * seen.reward.mean()  # what going on for ever would pay, at a discount of 0.99
+    unit = np.sqrt(seen.reward.var() + seen.terminated.mean() * forgone**2)
+    np.testing.assert_allclose(next_value[rows.terminated], -forgone / unit, rtol=1e-3)
+
+
+def test_fine_tuning_reads_only_the_target_and_darc_adds_the_log_ratio_to_source_rewards():
+    assert (first_batches(transfer="fine-tune")[0].weight == 7).all()
+    sources = SOURCES.replace(reward=0 * SOURCES.reward)
+    rows, next_value, labels = first_batches(sources, transfer="darc", ratio="known")
+    assert (rows.weight == 1).all() and rows.ratio.std() > 0.1
+    np.testing.assert_allclose(labels, np.log(rows.ratio) + 0.99 * next_value, atol=1e-5)
+
+
+def test_memory_follows_the_total_rows_however_many_sources_hold_them():
+    def size(sources):
+        memory = jax.eval_shape(lambda: Memory.create(PLANE, sources, with_ratio=True))
+        return sum(leaf.size for leaf in jax.tree.leaves(memory))
+
+    assert size(100) - size(1) == 99
 
 
 def test_draws_follow_merged_rows_weights():
@@ -241,6 +291,7 @@ class TestRefusals:
             ({"ridge": 0}, "ridge must be above 0"),
             ({"correction_ridge": -1}, "correction_ridge must be above 0"),
             ({"lemma": {}}, "two-stage"),
+            ({"kernel": {"function": "os.system"}}, "given from Python"),
             ({"kernel": []}, "at least one term"),
             ({"kernel": {"length": 0}}, "length must be above 0"),
             ({"kernel": {"kind": "one-hot", "length": 1}}, "has no length"),

@@ -8,7 +8,4 @@ from jaxrl_transfer.core.errors import UserError
 def check_own(name: str, value: Any, is_right: bool, wanted: str) -> None:
     """Refuse anything but None or the real thing. A file holds only a description of it."""
     if value is not None and not is_right:
-        raise UserError(
-            f"{name} must be {wanted}, given from Python. No file holds code: to open an agent "
-            "that was saved with one, pass the same learner to Agent.load."
-        )
+        raise UserError(f"{name} must be {wanted}, given from Python. No file holds code.")

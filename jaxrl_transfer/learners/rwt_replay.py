@@ -212,17 +212,19 @@ class ReplayLearner(RWTLearner):
         self, params: Any, state: Any, rows: Transitions, next_value: Array, labels: Array
     ) -> Array:
         """Mean squared error of stage I on the sources' half, and of stage II on the target's."""
+        assert rows.step is not None
         taken = rows.action == jnp.arange(state.spec.num_actions)[:, None]
         weight = taken * (rows.weight / len(labels))
-
-        def examples(part: slice, labels: Array) -> Examples:
-            assert rows.step is not None
-            inputs = self.inputs(state, rows.obs[part], rows.step[part])
-            return Examples(inputs, labels[part], weight[:, part])
-
-        half = len(labels) // 2 if "correction" in params else None
-        source, target = examples(slice(half), labels), examples(slice(half, None), rows.reward)
-        fitted = self.networks(state, params).fit(source, target, next_value[half:], self.discount)
+        inputs, networks = self.inputs(state, rows.obs, rows.step), self.networks(state, params)
+        networks = networks.replace(baseline=networks.baseline.run_on(inputs))
+        first = second = slice(None)
+        if (correction := networks.correction) is not None:
+            first, second = slice(len(labels) // 2), slice(-len(labels) // 2, None)
+            inputs = jax.tree.map(lambda x: x[second], inputs)
+            networks = networks.replace(correction=correction.run_on(inputs))
+        source = Examples(first, labels[first], weight[:, first])
+        target = Examples(second, rows.reward[second], weight[:, second])
+        fitted = networks.fit(source, target, next_value[second], self.discount)
         return jnp.asarray(sum(part.error for part in fitted.parts))
 
     def _lagged_values(self, state: Any, obs: Array, step: Array) -> Array:

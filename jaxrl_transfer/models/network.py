@@ -21,12 +21,19 @@ class Network(Approximator):
     module: nn.Module = static()
     params: Any
     error: Any = None
+    outputs: Any = None
+
+    def run_on(self, batch: Any) -> Self:
+        """After one pass over a batch, a slice of it serves as inputs at no further cost."""
+        return self.replace(outputs=self.predict(batch))
 
     def fit(self, examples: Examples) -> Self:
         misses = examples.labels - self.predict(examples.inputs)
         return self.replace(error=(examples.weight * misses**2).sum())
 
     def predict(self, inputs: Any) -> Array:
+        if isinstance(inputs, slice):
+            return self.outputs[:, inputs]
         return jnp.asarray(self.module.apply(self.params, inputs)).T
 
 
@@ -55,7 +62,11 @@ class MLP(nn.Module):
         for index, width in enumerate(self.hidden):
             # Biases start apart, or every unit's kink would pass through the mean state.
             bias = self.param(f"bias_{index}", nn.initializers.normal(0.5), (width, 1))
-            x = self.param(f"kernel_{index}", weights, (width, len(x))) @ x + bias @ ones
+            kernel = self.param(f"kernel_{index}", weights, (width, len(x)))
+            if len(x) < width:  # a row of ones is then less to write than a sum
+                x = jnp.hstack([kernel, bias]) @ jnp.vstack([x, ones])
+            else:
+                x = kernel @ x + bias @ ones
             if self.layer_norm:
                 x = nn.LayerNorm(reduction_axes=0, feature_axes=0)(x)
             x = nn.relu(x)

@@ -28,12 +28,12 @@ def _state(learner: Any, template: Any, stored: dict[str, Any]) -> Any:
         return storage.padded(arrays, name, like)
 
     held = storage.section(stored, ".memory.")
-    shape = held["weight"].shape
-    shared = {x: held[x] for x in ("obs", "action", "next_obs", "terminated", "step")}
-    rows = Transitions(
-        **{name: np.broadcast_to(x, shape + x.shape[1:]) for name, x in shared.items()},
-        **{name: held.get(name) for name in ("weight", "reward", "reward_variance", "ratio")},
-    )
+    columns: Any = {
+        name: held.get(name) for name in ("weight", "reward", "reward_variance", "ratio")
+    }
+    for name in ("obs", "action", "next_obs", "terminated", "step"):
+        columns[name] = np.broadcast_to(held[name], (len(held["weight"]), *held[name].shape))
+    rows = Transitions(**columns)
     return _refilled(learner, jax.tree.map_with_path(leaf, template), rows)
 
 
