@@ -2,6 +2,7 @@ import pandas as pd
 import pytest
 
 import jaxrl_transfer as jt
+from jaxrl_transfer import testing
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.logs.log import read_log
@@ -34,3 +35,10 @@ def test_a_source_that_is_no_fair_sample_is_refused_only_if_it_would_be_used(log
 def test_a_reward_in_a_row_that_is_left_out_is_refused():
     with pytest.raises(UserError, match="reward of 5"):
         check(FAIR.drop(columns="next_state").assign(reward=[1, 1, 1, 5]))
+
+
+def test_a_run_names_a_reward_that_merging_would_hide():
+    log = pd.DataFrame({"state": 0, "action": 0, "reward": [0.5] * 99 + [1.1], "next_state": 0})
+    learner, source = jt.make_learner("certify"), jt.make_source("logs", logs=[log])
+    with pytest.raises(UserError, match=r"reward of 1\.1"):
+        jt.run(learner, testing.tiny_task(), source, episodes=1)
