@@ -21,7 +21,7 @@ from jaxrl_transfer.models.scaling import Scaling, coordinates
 class RWTDQN(ReplayLearner):
     """Re-weighted targeting with a network for each stage, replay, and epsilon-greedy actions."""
 
-    transfer: Literal["rwt", "pooled", "none", "source", "fine-tune", "darc"] = setting(
+    transfer: Literal["rwt", "pooled", "none", "source", "fine-tune", "darc"] = setting(  # type: ignore[assignment]
         "rwt",
         doc="Or learn from the sources: alone, before the target, or with DARC's rewards.",
         static=True,
@@ -113,7 +113,7 @@ class RWTDQN(ReplayLearner):
 
     def networks(self, state: ReplayState, params: Any) -> TwoStages:
         networks = (Network(module, params[part]) for part, module in self._modules(state).items())
-        return TwoStages(*networks, detached=self.fit == "two-stage")
+        return TwoStages.of(networks, detached=self.fit == "two-stage")
 
     def in_standard_units(self, state: ReplayState, rows: Transitions) -> tuple[Array, Array]:
         reward, ending = super().in_standard_units(state, rows)

@@ -216,7 +216,7 @@ class RWTKernel(RWTLearner):
         state = state.replace(rewards=self._rewards(form, sides))
         if _has_free_parts(form):
 
-            def labelled(h: Array, later: Later) -> tuple[Array, Array]:
+            def labelled(h: Any, later: Later) -> tuple[Array, Array]:
                 rows = form.by_slot(memory, sides, h, later)
                 labels, _ = self.labels(memory, rows, state.rewards.mean)
                 return memory.at_step(sides.weight, h), labels
@@ -230,7 +230,10 @@ class RWTKernel(RWTLearner):
                 (weights[:1], labels[None]) if memory.stages == 1 else (weights, labels[:, None])
             )
             chosen = jax.vmap(
-                lambda *group: choose_sample(key, memory, *group, sides.reward_variance), out_axes=1
+                lambda weight, labels: choose_sample(
+                    key, memory, weight, labels, sides.reward_variance
+                ),
+                out_axes=1,
             )(*grouped)
             points, samples = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), chosen)
             variance = _label_variance(state, weights, labels)

@@ -54,7 +54,7 @@ class RWTTabular(ReplayLearner):
 
     def networks(self, state: ReplayState, params: Any) -> TwoStages:
         networks = (Network(Lookup(), {"params": {"table": params[x]}}) for x in sorted(params))
-        return TwoStages(*networks, detached=True)
+        return TwoStages.of(networks, detached=True)
 
     def train(self, key: Array, state: ReplayState, pretraining: bool = False) -> ReplayState:
         """A sweep keeps only the sum of the two stages, less a constant at each step."""

@@ -1,5 +1,6 @@
 """RWT's two stages (Chai et al., eqs. 7 and 8), over anything that can be fitted to labels."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
@@ -48,6 +49,12 @@ class TwoStages(PyTree):
     baseline: Any
     correction: Any = None
     detached: bool = static(default=False)
+
+    @classmethod
+    def of(cls, parts: Iterable[Approximator], detached: bool = False) -> Self:
+        """From a baseline, and then any correction."""
+        baseline, correction = (*parts, None)[:2]
+        return cls(baseline, correction, detached)
 
     def fit(
         self,

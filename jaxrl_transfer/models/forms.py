@@ -113,7 +113,7 @@ class CountForm(PairForm):
     ridges: tuple[Any, ...]
 
     def two_stages(self, h: Array) -> TwoStages:
-        return TwoStages(*map(Table, self.ridges))
+        return TwoStages.of(map(Table, self.ridges))
 
 
 def slot_backups(

@@ -104,7 +104,7 @@ class TableForm(KernelForm, PairForm):
         )
 
     def two_stages(self, h: Array) -> TwoStages:
-        return TwoStages(*map(KernelTable, self._at(h)))
+        return TwoStages.of(map(KernelTable, self._at(h)))
 
     def width(self, side: int, h: Array, points: Any) -> Array:
         return at_stage(_each(TableRidge.width)(self.fits[side]), h)[:, points]
@@ -212,7 +212,7 @@ class DualForm(SlotForm):
     def two_stages(self, h: Array) -> TwoStages:
         first, *rest = self._at(h)
         moved = first if self.joint else None
-        return TwoStages(DualSum(first), *(DualSum(fit, None, 1, moved) for fit in rest))
+        return TwoStages.of([DualSum(first), *(DualSum(fit, None, 1, moved) for fit in rest)])
 
     def embed(self, obs: Array) -> Points:
         return Points(
@@ -259,7 +259,8 @@ class FeatureForm(SlotForm):
         obs = memory.rows.obs
         obs = obs[_farthest_points(self.priors[0].standardise(obs), memory.filled, self.landmarks)]
         maps = tuple(nystrom_map(prior.gram(obs, obs)) for prior in self.priors)
-        form, fits = self._spanned_by((obs, maps), memory), []
+        form = self._spanned_by((obs, maps), memory)
+        fits: list[FeatureRidge] = []
         for side, weights in enumerate(_grouped(memory, weight, memory.rows)):
             moment, ridge = form._moments(side, form.here, weights), self.priors[side].ridge
             if side and self.joint:
@@ -279,7 +280,7 @@ class FeatureForm(SlotForm):
 
     def two_stages(self, h: Array) -> TwoStages:
         fits = enumerate(self._at(h))
-        return TwoStages(*(FeatureSum(fit, None, self._reads(side)) for side, fit in fits))
+        return TwoStages.of(FeatureSum(fit, None, self._reads(side)) for side, fit in fits)
 
     def embed(self, obs: Array) -> Points:
         landmarks, maps = self.basis
