@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_transfer.core import sizes
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Task
 from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.ops.sampling import split, uniforms
+from jaxrl_transfer.ops.sampling import normal, split, uniforms
 
 
 class RandomMDP(Task):
@@ -20,6 +21,9 @@ class RandomMDP(Task):
 
     redrawn: float = setting(0.1, doc="Share of pairs that each source redraws.", least=0, most=1)
     reward_noise: float = setting(0.0, doc="Deviation of the noise on rewards.", least=0)
+    reward_offset: float = setting(0.0, doc="Added to every reward, in the target and the sources.")
+    common_shift: float = setting(0.0, doc="How much more every pair pays in the target.")
+    action_shift: float = setting(0.0, doc="Deviation of a further shift for each action.", least=0)
     sources: int = setting(1, doc="Source tasks.", static=True, least=1, most=1000)
     states: int = setting(30, doc="States.", static=True, least=1, most=1_000_000)
     actions: int = setting(4, doc="Actions.", static=True, least=1, most=10_000)
@@ -27,11 +31,18 @@ class RandomMDP(Task):
     horizon: int = setting(15, doc="Steps in an episode.", static=True, least=1, most=10_000)
 
     def validate(self) -> None:
+        sizes.check_product(
+            5 * sizes.MOST_PAIRS,
+            states=self.states,
+            actions=self.actions,
+            successors=self.successors,
+            sources=self.sources,
+        )
         if self.successors > self.states:
             raise UserError(f"{self.states} states cannot give {self.successors} successors.")
 
     def build(self, key: Array) -> tuple[TabularMDP, TabularMDP]:
-        target_key, order_key, source_key = split(key, 3)
+        target_key, order_key, source_key, shift_key = split(key, 4)
         target = self._edges(target_key)
         pairs = self.states * self.actions
         rank = uniforms(order_key, (pairs,))(0).argsort().reshape(self.states, self.actions, 1)
@@ -43,7 +54,9 @@ class RandomMDP(Task):
             return self._mdp(*jax.tree.map(lambda x, y: jnp.where(redrawn, x, y), fresh, target))
 
         keys = jnp.stack(split(source_key, self.sources))
-        return self._mdp(*target), jax.vmap(source)(keys, jnp.arange(self.sources))
+        by_action = self.action_shift * normal(uniforms(shift_key, (self.actions, 1))(0))
+        shifted = self._mdp(*target[:2], target[2] + self.common_shift + by_action)
+        return shifted, jax.vmap(source)(keys, jnp.arange(self.sources))
 
     def _edges(self, key: Array) -> tuple[Array, Array, Array]:
         uniform = uniforms(key, (self.states, self.actions, self.successors))
@@ -61,7 +74,7 @@ class RandomMDP(Task):
         return successor, weight / weight.sum(-1, keepdims=True), reward
 
     def _mdp(self, successor: Array, probability: Array, reward: Array) -> TabularMDP:
-        start = jnp.arange(self.states) == 0
+        start, reward = jnp.arange(self.states) == 0, reward + self.reward_offset
         # No bounds are declared: Gaussian noise has none.
         return TabularMDP.create(
             self.horizon, successor, probability, reward, start, reward_noise=self.reward_noise

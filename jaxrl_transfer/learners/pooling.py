@@ -32,7 +32,7 @@ class RewardScale(NamedTuple):
     @classmethod
     def of(cls, counts: Counts, spec: Spec) -> "RewardScale":
         seen = counts.visits > 0
-        usual = mean_where(seen, counts.reward)
+        usual = mean_where(seen, counts.reward, None)
         origin = jnp.where(counts.endings.any(), 0, usual)
         greatest = jnp.where(seen, counts.reward, usual).max()
         if spec.reward_bounds is not None:

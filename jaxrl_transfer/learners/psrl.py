@@ -43,6 +43,6 @@ class PSRL(PoolingLearner):
         prior = scale.usual + self.optimism * scale.headroom
         mean = (visits * (counts.reward - scale.origin) + weight * prior) / (visits + weight)
         # A mean of deviations, not of variances, so that a few wild pairs do not set it.
-        noise = posterior.mean_where(visits > 1, jnp.sqrt(counts.reward_variance)) ** 2
+        noise = posterior.mean_where(visits > 1, jnp.sqrt(counts.reward_variance), None) ** 2
         squares = visits * counts.reward_variance + jnp.minimum(visits, 1) * noise
         return mean, jnp.sqrt(squares + (weight * scale.headroom / 2) ** 2) / (visits + weight)

@@ -4,6 +4,7 @@ It is a Gaussian regression with a variance for each kind of effect, fitted by M
 Effects by state are summed out, so a round costs pairs x columns^2 however many states there are.
 """
 
+import math
 from typing import Self
 
 import jax
@@ -13,7 +14,7 @@ from jax import Array
 
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.models.scaling import Scaling
-from jaxrl_transfer.ops.ridge import matmul
+from jaxrl_transfer.ops.linear_algebra import Cholesky, matmul
 from jaxrl_transfer.ops.sampling import normal, uniforms
 
 LANDMARKS = 8
@@ -23,8 +24,6 @@ MOST_ACTIONS = 32
 DESTINATIONS = np.array([-1.5, -0.5, 0.5, 1.5], np.float32)
 """Centres of the bumps over how good a place a pair led to in the source, in deviations."""
 KINDS = "common", "proportional", "destination", "action", "smooth", "smooth by action"
-TAIL = 3.0
-"""Degrees of freedom of the Student's t that keeps a few changed pairs out of a shared shift."""
 KIND_GUESS = 0.1
 """Until the data says otherwise, each kind has this share of the variance of a pair's own part."""
 
@@ -46,7 +45,7 @@ def smooth_basis(features: Array | None, states: int) -> Array:
 
 
 def design(basis: Array, reward: Array, destination: Array) -> Array:
-    """[T, S, A, C] columns, given a source's standardised rewards and next values [T, S, A]."""
+    """[T x S, A, C] columns, given a source's centred rewards and next values [T, S, A]."""
     actions = reward.shape[-1]
     groups = min(actions, MOST_ACTIONS)
     order = np.linspace(-1.5, 1.5, actions, dtype=np.float32)[:, None]
@@ -58,7 +57,8 @@ def design(basis: Array, reward: Array, destination: Array) -> Array:
         basis[:, None],
         basis[:, None] * order,
     )
-    return jnp.concatenate([jnp.broadcast_to(x, (*reward.shape, x.shape[-1])) for x in blocks], -1)
+    columns = [jnp.broadcast_to(x, (*reward.shape, x.shape[-1])) for x in blocks]
+    return jax.lax.collapse(jnp.concatenate(columns, -1), 0, 2)
 
 
 def _kind_of_column(actions: int) -> np.ndarray:
@@ -67,15 +67,14 @@ def _kind_of_column(actions: int) -> np.ndarray:
 
 
 class Effects(PyTree):
-    """A fit, in units in which pairs differ by about 1.
+    """A fit over P = T x S x A pairs, in units in which pairs differ by about 1.
 
     Attributes:
         variances: [len(KINDS) + 2] of each kind of effect, of those by state, and of the own part.
-        mean, variance: [T, S, A] what the other pairs say of each pair, own part included.
-        shared: [T, S, A] the sum of the shared effects, given all pairs.
+        mean, variance: [P] what the other pairs say of each pair, own part included.
+        shared: [P] the sum of the shared effects, given all pairs.
         root: [C, C] whose transpose times itself is the covariance of the columns' coefficients.
-        pull, state_variance: [T, S, A] each label's weight in its state's effect, and [T, S, 1]
-            that effect's variance given the coefficients.
+        precision: [P] of each label, given the shared effects.
     """
 
     variances: Array
@@ -83,97 +82,89 @@ class Effects(PyTree):
     variance: Array
     shared: Array
     root: Array
-    pull: Array
-    state_variance: Array
+    precision: Array
 
     @classmethod
     def unfitted(cls, pairs: tuple[int, int, int], variance: Array) -> Self:
-        columns, zero = len(_kind_of_column(pairs[2])), jnp.zeros(pairs)
+        columns, zero = len(_kind_of_column(pairs[2])), jnp.zeros(math.prod(pairs))
         variances = variance * jnp.array([KIND_GUESS] * (len(KINDS) + 1) + [1])
-        root = jnp.zeros((columns, columns))
-        return cls(variances, zero, zero + variance, zero, root, zero, zero[..., :1])
+        return cls(variances, zero, zero + variance, zero, jnp.zeros((columns, columns)), zero)
 
     def improved(
-        self,
-        columns: Array,
-        labels: Array,
-        noise: Array,
-        weight: Array,
-        guess: Array,
-        robust: Array,
+        self, columns: Array, labels: Array, noise: Array, weight: Array, guess: Array, tail: Array
     ) -> Self:
         """One round: solve at the present variances, then update those.
 
         Args:
-            labels, noise, weight: [T, S, A] each pair's estimate, that estimate's variance, and
-                how far, from 0 to 1, the pair takes part.
+            labels, noise, weight: [P] each pair's estimate, that estimate's variance, and how far,
+                from 0 to 1, the pair takes part.
             guess: The own part's variance where the data says little. It is worth one pair.
-            robust: Whether pairs that the last round found far out count for less.
+            tail: Degrees of freedom of a Student's t, by which pairs far out count for less.
         """
-        labels = jnp.where(weight > 0, labels, 0)
-        usual = 1 / (TAIL + (labels - self.mean) ** 2 / (self.variance + noise))
-        usual *= weight.sum() / ((weight * usual).sum() + 1e-30)
-        weight *= jnp.where(robust, jnp.minimum(usual, 1), 1)
-        kind = _kind_of_column(labels.shape[-1])
-        prior, by_state, own = self.variances.at[0].set(1)[kind], *self.variances[-2:]
+        usual = 1 / (tail + (labels - self.mean) ** 2 / (self.variance + noise))
+        weight *= jnp.minimum(usual * weight.sum() / ((weight * usual).sum() + 1e-30), 1)
+        kind = _kind_of_column(columns.shape[1])
+        by_state, own = self.variances[-2:]
         precision = weight / (own + noise)
         # A common effect may be of any size, so one that is beyond doubt is taken out first.
         total = precision.sum() + 1e-12
         centre = (precision * labels).sum() / total
         centre *= 1 - 1 / (1 + total * centre**2) ** 2
 
-        table = jnp.concatenate([columns, labels[..., None] - centre], -1)
-        state_variance = 1 / (1 / by_state + precision.sum(-1, keepdims=True))
-        pull = precision * state_variance
-        within = table - (pull[..., None] * table).sum(-2, keepdims=True)
-        weighted, table, within = (
-            x.reshape(labels.size, -1) for x in (precision[..., None] * table, table, within)
-        )
-        gram = matmul(weighted.T, within)
-        rounding = 1e-5 * (weighted * table).sum(0)[:-1]
-        prior = 1 / (1 / prior + rounding)
-        root = _inverse_root(gram[:-1, :-1] + jnp.diag(1 / prior))
-        coefficients = (root * (root * gram[:-1, -1]).sum(1, keepdims=True)).sum(0)
-        residual = (within * jnp.append(-coefficients, 1)).sum(1).reshape(labels.shape)
-        doubt = (matmul(within[:, :-1], root.T) ** 2).sum(1).reshape(labels.shape) + state_variance
+        table = jnp.concatenate([columns, (labels - centre).reshape(len(columns), -1, 1)], -1)
+        within, state_variance = _less_state_effects(table, precision, by_state)
+        table, within = (x.reshape(len(labels), -1) for x in (table, within))
+        gram = matmul(table.T * precision, within)
+        # No effect is known better than rounding allows, so that the matrix always factors.
+        rounding = 1e-4 * matmul(precision, table[:, :-1] ** 2)
+        scale = jax.lax.rsqrt(jnp.where(kind > 0, 1 / self.variances[kind], 1) + rounding)
+        inverse = Cholesky.of(scale[:, None] * gram[:-1, :-1] * scale).inverted().lower
+        root = inverse * scale
+        coefficients = matmul(matmul(root, gram[:-1, -1]), root)
+        residual = within[:, -1] - matmul(within[:, :-1], coefficients)
+        doubt = (matmul(within[:, :-1], root.T) ** 2).sum(1)
+        doubt += state_variance.repeat(columns.shape[1])
         leverage = jnp.minimum(precision * doubt, 0.99)
 
         # Each variance is the squared size of its part over the directions that the data fixes.
-        fixed = jnp.maximum(1 - (root**2).sum(0) / prior, 0)
-        of_kind = kind == np.arange(len(KINDS))[:, None]
+        fixed = jnp.maximum(1 - (inverse**2).sum(0), 0)
+        of_kind = (kind == np.arange(len(KINDS))[:, None]).astype(np.float32)
         kept = own / (own + noise)
-        state_effect = by_state * (precision * residual).sum(-1)
+        state_effect = by_state * (precision * residual).reshape(len(columns), -1).sum(1)
         own_size = (weight * (kept * residual) ** 2).sum()
         own = (own_size + guess) / ((kept * (weight - leverage).clip(0)).sum() + 1)
-        size = jnp.append((of_kind * coefficients**2).sum(1), (state_effect**2).sum())
-        directions = jnp.append((of_kind * fixed).sum(1), (leverage.sum() - fixed.sum()).clip(0))
-        variances = jnp.append((size + KIND_GUESS * own) / (directions + 1), own)
+        size = jnp.append(matmul(of_kind, coefficients**2), (state_effect**2).sum())
+        directions = jnp.append(matmul(of_kind, fixed), (leverage.sum() - fixed.sum()).clip(0))
+
+        # Trends level off: no pair is expected to go beyond all those that have been measured.
+        shared, mean = labels - residual, labels - residual / (1 - leverage)
+        measured = weight >= 0.5 * weight.max()
+        least, most = (
+            shared.min(where=measured, initial=1e9),
+            shared.max(where=measured, initial=-1e9),
+        )
+        beyond = mean - mean.clip(least, most)
         return type(self)(
-            variances,
-            labels - residual / (1 - leverage),
-            own + doubt / (1 - leverage),
-            labels - residual,
+            jnp.append((size + KIND_GUESS * own) / (directions + 1), own),
+            mean - beyond,
+            own + doubt / (1 - leverage) + (beyond / 2) ** 2,
+            shared.clip(least, most),
             root,
-            pull,
-            state_variance,
+            precision,
         )
 
     def error(self, key: Array, columns: Array) -> Array:
-        """[T, S, A] a draw of the shared effects, less their mean."""
-        of_columns = normal(uniforms(key, self.root.shape[:1])(0))
-        of_states = normal(uniforms(key, self.state_variance.shape)(1))
-        error = (columns * matmul(of_columns, self.root)).sum(-1)
-        error -= (self.pull * error).sum(-1, keepdims=True)
-        return error + jnp.sqrt(self.state_variance) * of_states
+        """[P] a draw of the shared effects, less their mean."""
+        of_columns = matmul(normal(uniforms(key, self.root.shape[:1])(0)), self.root)
+        error, variance = _less_state_effects(
+            matmul(columns, of_columns)[..., None], self.precision, self.variances[-2]
+        )
+        of_states = jnp.sqrt(variance) * normal(uniforms(key, variance.shape)(1))
+        return (error[..., 0] + of_states[:, None]).ravel()
 
 
-def _inverse_root(matrix: Array) -> Array:
-    """The inverse of a Cholesky factor, by elimination: LAPACK would take the lanes one by one."""
-    size = len(matrix)
-
-    def eliminate(k: Array, rows: Array) -> Array:
-        row = rows[k] * jax.lax.rsqrt(jnp.maximum(rows[k, k], 1e-6 * matrix[k, k]))
-        below = jnp.where(jnp.arange(size) > k, row[:size], 0)
-        return jnp.where(jnp.arange(size)[:, None] == k, row, rows - below[:, None] * row)
-
-    return jax.lax.fori_loop(0, size, eliminate, jnp.hstack([matrix, jnp.eye(size)]))[:, size:]
+def _less_state_effects(table: Array, precision: Array, variance: Array) -> tuple[Array, Array]:
+    """What effects by state of this prior `variance` leave of `table`, and their own variance."""
+    precision = precision.reshape(*table.shape[:2], 1)
+    variance = 1 / (1 / variance + precision.sum(1, keepdims=True))
+    return table - variance * (precision * table).sum(1, keepdims=True), variance.ravel()

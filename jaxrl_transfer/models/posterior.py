@@ -1,4 +1,4 @@
-"""Dirichlet posteriors over where each pair leads: their means, draws and evidence.
+"""Dirichlet posteriors over where each pair leads: their form, and draws from them.
 
 A prior's mass is kept as one lump, so cost follows the edges seen and not S x A x S. Every gamma
 draw goes through this module's name `gamma`.
@@ -29,7 +29,7 @@ class LumpedDynamics(Dynamics):
     """Dynamics in which some of each pair's probability goes to outcomes that have no edge.
 
     Attributes:
-        scattered: [T, A, S] probability that is spread as `landing` [S] is; the rest of that ends.
+        scattered: [T, A, S] probability that is spread over the outcomes as `landing` [S + 1] is.
         focused: [T, A, S] probability that goes to `outcome`, where S stands for termination.
         staying: [T, A, S] probability of staying in the same state.
         drift: [T, A, S] multiples of `direction` [T, S], a signed change in the probabilities.
@@ -43,9 +43,17 @@ class LumpedDynamics(Dynamics):
     drift: Array | None = None
     direction: Array | None = None
 
+    @property
+    def lump_ended(self) -> Array:
+        """[T, S, A] the part of `ended` that is scattered or focused."""
+        ended = self.scattered * self.landing[-1]
+        if self.focused is not None and self.outcome is not None:
+            ended += self.focused * (self.outcome >= len(self.landing) - 1)
+        return ended.mT
+
     def expect(self, h: Array, values: Array) -> Array:
         expected = super().expect(h, values)
-        expected += at_stage(self.scattered, h) * (self.landing * values).sum()
+        expected += at_stage(self.scattered, h) * (self.landing[:-1] * values).sum()
         if self.focused is not None and self.outcome is not None:
             outcome = at_stage(self.outcome, h)
             chosen = values.at[outcome].get(mode="clip", wrap_negative_indices=False)
@@ -86,25 +94,9 @@ def sample_dynamics(
     else:
         cumulative = jnp.cumsum(landing)
         outcome = jnp.searchsorted(cumulative, uniform * cumulative[-1])
-    ended = endings * share + (lump - focused) * landing[-1] + focused * (outcome >= pairs[1])
-    moves *= edges.spread(share)
-    lumped = (lump - focused).mT, landing[:-1], focused.mT, outcome.mT
-    return LumpedDynamics(edges, moves, ended, *lumped)
-
-
-def outcome_evidence(data: Counts, known: Counts, trust: Array, mass: ArrayLike) -> Array:
-    """[T, S, A] log probability of `data`'s outcomes, after `trust` times those in `known`.
-
-    The prior has this `mass`, flat over all outcomes. Terms that depend on `data` alone are left
-    out, so only differences mean anything.
-    """
-    edges, flat = data.edges, jnp.broadcast_to(mass, trust.shape) / (data.edges.pairs[1] + 1)
-    moves = _log_rising(edges.spread(trust) * known.moves + edges.spread(flat), data.moves)
-    endings, visits = _log_rising(
-        jnp.stack([trust * known.endings + flat, trust * known.visits + mass]),
-        jnp.stack([data.endings, data.visits]),
-    )
-    return edges.total(moves) + endings - visits
+    lumped = (lump - focused).mT, landing, focused.mT, outcome.mT
+    drawn = LumpedDynamics(edges, moves * edges.spread(share), endings * share, *lumped)
+    return drawn.replace(ended=drawn.ended + drawn.lump_ended)
 
 
 def recommended_plan(model: Model, tried: Array, horizon: int, allowed: Array | None) -> Plan:
@@ -114,22 +106,7 @@ def recommended_plan(model: Model, tried: Array, horizon: int, allowed: Array | 
     return backward_induction(model.dynamics, rewards, horizon, allowed=allowed)
 
 
-def mean_where(weight: Array, values: Array) -> Array:
-    """The weighted mean over the last three axes, which are the pairs'; 0 if there is no weight."""
-    weight, pairs = jnp.broadcast_to(weight, values.shape).astype(float), (-3, -2, -1)
-    total = jnp.where(weight > 0, weight * values, 0).sum(pairs)
-    return total / jnp.maximum(weight.sum(pairs), 1e-30)
-
-
-def _log_rising(a: Array, n: Array) -> Array:
-    """log Gamma(a + n) / Gamma(a), less n log n - n, by Stirling's series at a + 1.
-
-    A difference of two `lgamma`s is slower, and in float32 is off by 1 once a reaches a million.
-    """
-    shifted = a + 1
-    return (
-        (a + 0.5) * jnp.log1p(n / shifted)
-        + n * jnp.log1p(shifted / jnp.maximum(n, 1))
-        - jnp.log(1 + n / a)
-        - n / (12.3 * shifted * (shifted + n))
-    )
+def mean_where(weight: Array, values: Array, axis: int | None = -1) -> Array:
+    """A weighted mean, which is 0 if there is no weight."""
+    total = jnp.where(weight > 0, weight * values, 0).sum(axis)
+    return total / jnp.maximum(weight.sum(axis), 1e-30)

@@ -9,52 +9,30 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.models.counts import Counts, EmpiricalModel
 from jaxrl_transfer.models.effects import Effects, design, smooth_basis
+from jaxrl_transfer.models.guides import DataSets
 from jaxrl_transfer.models.posterior import mean_where
 
 USUAL_CONCENTRATION, USUAL_NOVELTY, USUAL_WEIGHT = 0.3, 0.2, 3.0
 """`Prior.concentration` and `novelty` before any data, and how many pairs that is worth."""
 SHIFT_GUESS = 0.1
 """The variance of a pair's own shift before any data, as a share of how much pairs differ."""
+TAIL = 3.0
+"""Degrees of freedom of the Student's t that keeps a few changed rewards out of a shared shift."""
 ROUNDS = 3
 """Of `Effects.improved` in one refit."""
 ROUNDING = 1e-6
 """Rewards that differ by this share of their size count as equal."""
 
 
-def data_sets(model: EmpiricalModel, reliability: Array) -> Counts:
-    """The target, then the K guides that it may follow, on a leading axis.
-
-    The guides are the sources and, if there are several, their pool. With none, one is empty.
-    """
-    sets = Counts.of(model, slice(None))  # type: ignore[arg-type]
-    if len(model.visits) == 2:
-        return sets
-    pool = Counts.pooled(model, jnp.append(0, reliability))
-    tables = [jax.tree.leaves(x.replace(edges=None)) for x in (sets, pool)]
-    return Counts(model.edges, *(jnp.vstack([x, y[None]]) for x, y in zip(*tables, strict=True)))
-
-
-def next_value_moments(sets: Counts, values: Array) -> tuple[Array, Array]:
-    """[1 + K, T, S, A] mean and mean square, over each pair's visits, of `values` [T, S + 1]."""
-    powers, stages = jnp.stack([values, values**2]), jnp.arange(len(values))
-
-    def sums(moves: Array, values: Array) -> Array:
-        return jax.lax.map(lambda h: sets.edges.expect(moves, h, values[h, :-1]).T, stages)
-
-    total = jax.vmap(jax.vmap(sums, (0, None)), (None, 0))(sets.moves, powers)
-    total += sets.endings * powers[:, None, :, -1:, None]
-    mean, square = total / jnp.where(sets.visits > 0, sets.visits, 1)
-    return mean, square
-
-
 class Noise(NamedTuple):
-    """A prior for the variance of one visit, with leading axes for sets and quantities."""
+    """A prior for the variance of one visit. Its fields end in an axis of 1, for the pairs."""
 
     variance: Array
     weight: Array
@@ -63,21 +41,21 @@ class Noise(NamedTuple):
     def fit(cls, visits: Array, mean: Array, variance: Array) -> "Noise":
         """Where pairs' means hardly differ, their variances are taken not to: rare events."""
         repeated = visits > 1
-        variance *= visits / jnp.where(repeated, visits - 1, 1)
-        centred = mean - mean_where(repeated, mean)[..., None, None, None]
-        error = variance / jnp.maximum(visits, 1)
-        pooled, deviation, observed, error = mean_where(
-            repeated, jnp.stack([variance, jnp.sqrt(variance), centred**2, error])
+        error = variance / jnp.where(repeated, visits - 1, 1)
+        centred = mean - mean_where(repeated, mean)[..., None]
+        pooled, deviation, real = (
+            mean_where(repeated, x)[..., None]
+            for x in (visits * error, jnp.sqrt(visits * error), centred**2 - error)
         )
-        alike = pooled / (jnp.maximum(observed - error, 1e-4 * pooled) + 1e-30)
+        alike = pooled / (jnp.maximum(real, 1e-4 * pooled) + 1e-30)
         # A mean of deviations, not of variances, so that a few wild pairs do not set it.
         return cls(deviation**2 + (pooled - deviation**2) * alike / (alike + 10), 1 + alike)
 
     def of_mean(self, visits: Array, variance: Array) -> Array:
         """The variance of each pair's mean."""
-        prior, weight = (x[..., None, None, None] for x in self)
-        one = (visits * variance + weight * prior) / (jnp.maximum(visits - 1, 0) + weight)
-        return one / jnp.where(visits > 0, visits, 1)
+        squares = visits * variance + self.weight * self.variance
+        freedom = jnp.maximum(visits - 1, 0) + self.weight
+        return squares / (freedom * jnp.where(visits > 0, visits, 1))
 
 
 class Prior(PyTree):
@@ -117,17 +95,17 @@ class Prior(PyTree):
         """One that knows the rewards' units and no more."""
         stages, states, _ = pairs = model.edges.pairs
         reliability = jnp.ones(len(model.visits) - 1)
-        guides = max(len(reliability) + (len(reliability) > 1), 1)
-        variance = jnp.full((1 + guides, 2), SHIFT_GUESS).at[0].set(1)
+        guides = len(reliability) + (len(reliability) != 1)
+        variance = np.float32([[1, 1], *[[0.1, 0.1]] * guides])
         return cls(
             *_reward_units(model),
             concentration=jnp.float32(USUAL_CONCENTRATION),
-            landing=jnp.full(states + 1, 1 / states).at[-1].set(0),
+            landing=jnp.asarray(np.append(np.full(states, 1 / states), 0), float),
             locality=jnp.float32(1),
             novelty=jnp.float32(USUAL_NOVELTY),
             probe=jnp.zeros((stages, states + 1)),
             stride=jnp.float32(1),
-            noise=Noise(jnp.zeros_like(variance), jnp.ones_like(variance)),
+            noise=Noise(jnp.zeros((*variance.shape, 1)), jnp.ones((*variance.shape, 1))),
             effects=jax.vmap(jax.vmap(lambda x: Effects.unfitted(pairs, x)))(variance),
             reliability=reliability,
             basis=smooth_basis(spec.features, states),
@@ -137,107 +115,95 @@ class Prior(PyTree):
         """Whether rewards have come that are of another size than those it was fitted to."""
         return _extent(model) > 4 * self.extent + ROUNDING * jnp.abs(self.level)
 
-    def standardised(self, values: Array) -> tuple[Array, Array]:
-        """`values` [T, S] as a probe [T, S + 1], and their deviation [T, 1]."""
-        values = jnp.pad(values, [(0, 0), (0, 1)])
-        size = jnp.where(self.landing > 0, jnp.abs(values), 0).max(1, keepdims=True)
-        values = jnp.where(self.landing > 0, values - (self.landing * values).sum(1)[:, None], 0)
-        deviation = jnp.sqrt((self.landing * values**2).sum(1, keepdims=True))
-        return jnp.where(deviation > 1e-5 * size, values / (deviation + 1e-30), 0), deviation
-
     def refitted(self, model: EmpiricalModel, values: Array, probability: Array) -> Self:
         """Fitted further, to a probe of `values` [T, S] and a `Mixture`'s `probability`."""
-        sets = data_sets(model, self.reliability)
-        visits, seen = sets.visits, sets.visits > 0
-        (same, near, _), follows = probability.sum(2).swapaxes(0, 1), probability[:, :, 0].sum(1)
+        sets = DataSets.of(model, self.reliability)
+        seen, moves = sets.visits > 0, probability.sum(2)
+        follows, near = probability[:, :, 0].sum(1), moves[:, 1]
         # How far each set speaks for the target's rewards and moves at each pair.
-        say = jnp.stack([follows, same + near], 1) * ~seen[0]
-        say = jnp.vstack([jnp.ones_like(say[:1]), say]) * seen[:, None]
+        say = jnp.stack([follows, moves[:, 0] + near], 1) * ~seen[0]
+        say = jnp.pad(say, [(1, 0), (0, 0), (0, 0)], constant_values=1) * seen[:, None]
+        # How far each pair shows a guide's shared shift, were that guide the one.
+        given_guide = (seen[0] & seen[1:]) / (moves.sum(1) + 1e-30)
+        showing = jnp.stack([follows, near], 1) * given_guide[:, None]
 
-        level, spread, extent = _reward_units(model)
-        prior = self.replace(level=level, spread=spread, extent=extent)
-        prior = prior.replace(landing=_landing(sets, say[:, 1]))
-        probe = prior.standardised(values)[0]
-        after, square = next_value_moments(sets, probe)
-        before = probe[:, :-1, None]
+        landing = _landing(sets, say[:, 1])
+        probe = _standardised(values, landing)
+        before, (after, square) = sets.by_state(probe), sets.next_value_moments(probe)
         kept, held, reached = (
-            (say[:, 1] * x).sum() / (say[:, 1].sum() + 1)
-            for x in (before * after, before**2, square)
+            mean_where(say[:, 1], x, None) for x in (before * after, before**2, square)
         )
         locality = jnp.clip(kept / (held + 1e-6), 0, 1)
-        stride = jnp.sqrt(jnp.maximum(reached - 2 * locality * kept + locality**2 * held, 1e-4))
-        prior = prior.replace(
+        level, spread, extent = _reward_units(model)
+        holds = mean_where(seen[0] & seen[1:], probability[:, :2, 0].sum(1) * given_guide) + 1e-3
+        prior = self.replace(
+            level=level,
+            spread=spread,
+            extent=extent,
             concentration=_concentration(Counts.of(model), self.concentration),
+            landing=landing,
             locality=locality,
-            novelty=_novelty(sets, near),
+            novelty=_novelty(sets, near * (seen[0] & seen[1:])),
             probe=probe,
-            stride=stride,
-            reliability=_reliability(probability, seen[0] & seen[1:], len(self.reliability)),
+            stride=jnp.sqrt(jnp.maximum(reached - 2 * locality * kept + locality**2 * held, 1e-4)),
+            reliability=(holds / holds.max())[: len(self.reliability)] ** 4,
         )
+        return prior._with_effects(sets, say, showing)
 
-        mean, variance = prior._quantities(sets, after, square)
-        noise = Noise.fit(visits[:, None], mean, variance)
+    def perturbed(self, key: Array, sets: DataSets) -> Self:
+        """With the shared effects drawn from their posterior."""
+        keys = jax.random.split(key, self.effects.mean.shape[:2])
+        error = jax.vmap(jax.vmap(Effects.error, (0, 0, None)))(
+            self.effects, keys, self._columns(sets)
+        )
+        mean, shared = self.effects.mean + error, self.effects.shared + error
+        return self.replace(effects=self.effects.replace(mean=mean, shared=shared))
+
+    def _columns(self, sets: DataSets) -> Array:
+        """For each set's `Effects`. What is usual in the target cannot depend on a source."""
+        seen = (sets.visits > 0) & (np.arange(len(sets.visits)) > 0)[:, None]
+        tables = (sets.reward - self.level) / self.spread, sets.next_value_moments(self.probe)[0]
+        centred = (jnp.where(seen, x - mean_where(seen, x)[:, None], 0) for x in tables)
+        return jax.vmap(design, (None, 0, 0))(self.basis, *map(sets.table, centred))
+
+    def _with_effects(self, sets: DataSets, say: Array, showing: Array) -> Self:
+        after, square = sets.next_value_moments(self.probe)
+        staying = self.locality * sets.by_state(self.probe)
+        units = jnp.stack([self.spread, self.stride])[:, None]
+        mean = jnp.stack([sets.reward - self.level, after - staying], 1) / units
+        mean = jnp.where(sets.visits[:, None] > 0, mean, 0)
+        variance = jnp.stack([sets.reward_variance, (square - after**2).clip(0)], 1) / units**2
+        noise = Noise.fit(sets.visits[:, None], mean, variance)
         # Until the target repeats itself, only the sources say how noisy it is.
         noise = noise._replace(variance=noise.variance.at[0].max(noise.variance[-1]))
-        error = noise.of_mean(visits[:, None], variance)
-        given_guide = (seen[0] & seen[1:]) / (probability.sum((1, 2)) + 1e-30)
-        taking_part = jnp.stack([follows, near], 1) * given_guide[:, None]
-        effects = prior._fitted_effects(mean, error, say, taking_part, seen)
-        return prior.replace(noise=noise, effects=effects)
+        error = noise.of_mean(sets.visits[:, None], variance)
 
-    def effect_errors(self, key: Array, sets: Counts) -> Array:
-        """[1 + K, 2, T, S, A] a draw of all the shared effects, less their means."""
-        mean, _ = self._quantities(sets, *next_value_moments(sets, self.probe))
-        keys = jax.random.split(key, mean.shape[:2])
-        columns = self._columns(mean, sets.visits > 0)
-        return jax.vmap(jax.vmap(Effects.error, (0, 0, None)))(self.effects, keys, columns)
-
-    def _quantities(self, sets: Counts, after: Array, square: Array) -> tuple[Array, Array]:
-        """[1 + K, 2, T, S, A] mean and variance over each pair's visits, in standard units."""
-        moved = (after - self.locality * self.probe[:, :-1, None]) / self.stride
-        rewards = (sets.reward - self.level) / self.spread, sets.reward_variance / self.spread**2
-        moves = moved, jnp.maximum(square - after**2, 0) / self.stride**2
-        mean, variance = (jnp.stack(pair, 1) for pair in zip(rewards, moves, strict=True))
-        return mean, variance
-
-    def _columns(self, mean: Array, seen: Array) -> Array:
-        """[1 + K, T, S, A, C] for each `Effects`. What is usual cannot depend on a source."""
-        mean = mean.at[:, 1].set(
-            mean[:, 1] * self.stride + self.locality * self.probe[:, :-1, None]
-        )
-        seen = seen.at[0].set(False)[:, None]
-        centred = jnp.where(seen, mean - mean_where(seen, mean)[..., None, None, None], 0)
-        return jax.vmap(design, (None, 0, 0))(self.basis, *centred.swapaxes(0, 1))
-
-    def _fitted_effects(
-        self, mean: Array, error: Array, say: Array, taking_part: Array, seen: Array
-    ) -> Effects:
-        columns = self._columns(mean, seen)
-        novelty = jnp.array([0, 1]).reshape(2, 1, 1, 1) * self.novelty
-        total = say.sum(0)
-        share = say / jnp.maximum(total, 1e-30)
-        # The target's own visits are worth no more than a source's, where the two agree.
-        noises = jnp.vstack([(share * error).sum(0)[None], error[0] + error[1:]])
-        weights = jnp.vstack([jnp.minimum(total, 1)[None], taking_part])
-        robust = jnp.zeros(mean.shape[:2], bool).at[1:, 0].set(True)
-        real = 1 - jnp.minimum(mean_where(weights[0], noises[0]), 0.9)
-        guess = jnp.full(robust.shape, SHIFT_GUESS).at[0].set(1) * real
+        share = say / jnp.maximum(say.sum(0), 1e-30)
+        errors = jnp.vstack([(share * error).sum(0)[None], error[0] + error[1:]])
+        weights = jnp.vstack([jnp.minimum(say.sum(0), 1)[None], showing])
+        real = 1 - jnp.minimum(mean_where(weights[0], errors[0]), 0.9)
+        is_shift = (np.arange(len(mean)) > 0)[:, None]
+        guess = jnp.where(is_shift, SHIFT_GUESS, 1) * real
+        tail = jnp.where(is_shift & [True, False], TAIL, 1e6)
+        columns, novelty = self._columns(sets), np.array([[0], [1]]) * self.novelty
         improve = jax.vmap(jax.vmap(Effects.improved, (0, None, 0, 0, 0, 0, 0)))
 
+        def unshifted(effects: Effects) -> Array:
+            """[1 + K, 2, P] what each set's effects are added to."""
+            return is_shift[..., None] * (mean + novelty * (effects.mean[0] - mean))
+
         def one_round(_: Array, effects: Effects) -> Effects:
-            guides = mean[1:] + novelty * (effects.mean[0] - mean[1:])
-            usual = (share * jnp.vstack([mean[:1], guides + effects.mean[1:]])).sum(0)
-            labels = jnp.vstack([usual[None], mean[0] - guides])
-            return improve(effects, columns, labels, noises, weights, guess, robust)
+            base = unshifted(effects)
+            usual = (share * jnp.where(is_shift[..., None], base + effects.mean, mean)).sum(0)
+            labels = jnp.where(is_shift[..., None], mean[0] - base, usual)
+            return improve(effects, columns, labels, errors, weights, guess, tail)
 
         effects = jax.lax.fori_loop(0, ROUNDS, one_round, self.effects)
         # No move leads beyond the best or the worst state, or values could grow without end.
-        guides = mean[1:, 1] + self.novelty * (effects.mean[0, 1] - mean[1:, 1])
-        base = jnp.vstack([jnp.zeros_like(guides[:1]), guides])
-        base += self.locality * self.probe[:, :-1, None] / self.stride
-        least, most = (f(self.probe, 1)[:, None, None] / self.stride for f in (jnp.min, jnp.max))
-        moves = jnp.clip(effects.mean[:, 1], least - base, most - base)
-        return effects.replace(mean=effects.mean.at[:, 1].set(moves))
+        base = unshifted(effects)[:, 1] + staying / self.stride
+        least, most = (x / self.stride - base for x in (self.probe.min(), self.probe.max()))
+        limited = effects.mean.at[:, 1].set(effects.mean[:, 1].clip(least, most))
+        return self.replace(noise=noise, effects=effects.replace(mean=limited))
 
 
 def _extent(model: EmpiricalModel) -> Array:
@@ -248,30 +214,39 @@ def _extent(model: EmpiricalModel) -> Array:
 
 def _reward_units(model: EmpiricalModel) -> tuple[Array, Array, Array]:
     """The target's usual reward, how much pairs differ within a data set, and their extent."""
-    seen = model.visits > 0
-    levels = mean_where(seen, model.reward)
-    level = levels[seen.any((1, 2, 3)).argmax()]
-    squares = jnp.where(seen, (model.reward - levels[:, None, None, None]) ** 2, 0)
-    extent = _extent(model)
-    spread = jnp.maximum(jnp.sqrt(squares.sum() / jnp.maximum(seen.sum(), 1)), 1e-4 * extent)
+    seen, reward = (x.reshape(len(x), -1) for x in (model.visits > 0, model.reward))
+    levels = mean_where(seen, reward)
+    level, extent = levels[seen.any(1).argmax()], _extent(model)
+    spread = jnp.sqrt(mean_where(seen, (reward - levels[:, None]) ** 2, None)).clip(1e-4 * extent)
     # Where every reward is the same, rounding is no scale to go by.
     flat = extent <= ROUNDING * jnp.abs(level)
     return level, jnp.where(flat, jnp.where(level == 0, 1, 0.01 * jnp.abs(level)), spread), extent
 
 
-def _landing(sets: Counts, say: Array) -> Array:
-    """[S + 1] the mean of the pairs' outcome distributions, and one more that is flat on states."""
-    edges, (stages, states, _) = sets.edges, sets.edges.pairs
-    share = say / jnp.where(sets.visits > 0, sets.visits, 1)
-    moves = (jax.vmap(edges.spread)(share) * sets.moves).sum(0)
+def _landing(sets: DataSets, say: Array) -> Array:
+    """[S + 1] the mean of the pairs' outcome distributions, and of one flat on the known states."""
+    stages, states, _ = sets.edges.pairs
+    counts = sets.pooled(say / jnp.where(sets.visits > 0, sets.visits, 1))
 
     def total(values: Array) -> Array:
-        return jax.lax.map(lambda h: edges.expect(moves, h, values), jnp.arange(stages)).sum()
+        backups = jax.lax.map(
+            lambda h: sets.edges.expect(counts.moves, h, values), np.arange(stages)
+        )
+        return backups.sum()
 
-    arrivals = jnp.append(
-        jax.grad(total)(jnp.zeros(states)) + 1 / states, (share * sets.endings).sum()
-    )
+    known = sets.table(sets.visits > 0).any((0, 1, 3)) | ~sets.visits.any()
+    arrivals = jax.grad(total)(jnp.zeros(states)) + known / known.sum()
+    arrivals = jnp.append(arrivals, counts.endings.sum())
     return arrivals / arrivals.sum()
+
+
+def _standardised(values: Array, landing: Array) -> Array:
+    """`values` [T, S] as a probe [T, S + 1]: all zero if they differ only by rounding."""
+    values = jnp.pad(values, [(0, 0), (0, 1)])
+    mean = (landing * values).sum(1, keepdims=True)
+    values = jnp.where(landing > 0, values - mean, 0)
+    deviation = jnp.sqrt((landing * values**2).sum(1, keepdims=True))
+    return jnp.where(deviation > 1e-5 * jnp.abs(mean), values / (deviation + 1e-30), 0)
 
 
 def _concentration(counts: Counts, last: Array) -> Array:
@@ -282,19 +257,9 @@ def _concentration(counts: Counts, last: Array) -> Array:
     return novel / (chances + USUAL_WEIGHT)
 
 
-def _novelty(sets: Counts, near: Array) -> Array:
-    """The mean share of a near pair's visits that went where its guide never did."""
-    elsewhere = jax.vmap(sets.edges.total)(jnp.where(sets.moves[1:] > 0, 0, sets.moves[0]))
-    elsewhere += jnp.where(sets.endings[1:] > 0, 0, sets.endings[0])
-    weight = near * (sets.visits[0] > 0) * (sets.visits[1:] > 0)
-    shares = (weight * elsewhere / jnp.maximum(sets.visits[0], 1e-30)).sum()
-    return (shares + USUAL_WEIGHT * USUAL_NOVELTY) / (weight.sum() + USUAL_WEIGHT)
-
-
-def _reliability(probability: Array, compared: Array, sources: int) -> Array:
-    """[M] how often each source holds where it is the guide, beside the one that holds most."""
-    holds, guides = probability[:sources, :2, 0].sum(1), probability[:sources].sum((1, 2))
-    rate = ((holds * compared[:sources]).sum((1, 2, 3)) + 1e-3) / (
-        (guides * compared[:sources]).sum((1, 2, 3)) + 2e-3
-    )
-    return (rate / rate.max(initial=0)) ** 4
+def _novelty(sets: DataSets, near: Array) -> Array:
+    """The mean share of a `near` [K, P] pair's visits that went where its guide never did."""
+    moves = jax.vmap(sets.edges.total)(jnp.where(sets.moves[1:] > 0, 0, sets.moves[0]))
+    elsewhere = moves.reshape(near.shape) + jnp.where(sets.endings[1:] > 0, 0, sets.endings[0])
+    shares = (near * elsewhere / jnp.maximum(sets.visits[0], 1e-30)).sum()
+    return (shares + USUAL_WEIGHT * USUAL_NOVELTY) / (near.sum() + USUAL_WEIGHT)
