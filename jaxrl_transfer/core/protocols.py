@@ -169,6 +169,11 @@ class Learner(PyTree):
         return False
 
     @property
+    def needs_fair_samples(self) -> bool:
+        """Whether to refuse logs whose rows are weighted, or were kept by their outcome."""
+        return False
+
+    @property
     def uses_known_ratio(self) -> bool:
         """Whether source rows must carry the true density ratio."""
         return False
