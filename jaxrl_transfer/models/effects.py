@@ -87,7 +87,7 @@ class Effects(PyTree):
     @classmethod
     def unfitted(cls, pairs: tuple[int, int, int], variance: Array) -> Self:
         columns, zero = len(_kind_of_column(pairs[2])), jnp.zeros(math.prod(pairs))
-        variances = variance * jnp.array([KIND_GUESS] * (len(KINDS) + 1) + [1])
+        variances = variance * jnp.array([0.5] * (len(KINDS) + 1) + [1])
         return cls(variances, zero, zero + variance, zero, jnp.zeros((columns, columns)), zero)
 
     def improved(
@@ -101,6 +101,7 @@ class Effects(PyTree):
             guess: The own part's variance where the data says little. It is worth one pair.
             tail: Degrees of freedom of a Student's t, by which pairs far out count for less.
         """
+        measured = weight >= 0.5 * weight.max()
         usual = 1 / (tail + (labels - self.mean) ** 2 / (self.variance + noise))
         weight *= jnp.minimum(usual * weight.sum() / ((weight * usual).sum() + 1e-30), 1)
         kind = _kind_of_column(columns.shape[1])
@@ -109,7 +110,7 @@ class Effects(PyTree):
         # A common effect may be of any size, so one that is beyond doubt is taken out first.
         total = precision.sum() + 1e-12
         centre = (precision * labels).sum() / total
-        centre *= 1 - 1 / (1 + total * centre**2) ** 2
+        centre *= 1 - 1 / (1 + (total * centre**2 / 9) ** 2)
 
         table = jnp.concatenate([columns, (labels - centre).reshape(len(columns), -1, 1)], -1)
         within, state_variance = _less_state_effects(table, precision, by_state)
@@ -117,7 +118,7 @@ class Effects(PyTree):
         gram = matmul(table.T * precision, within)
         # No effect is known better than rounding allows, so that the matrix always factors.
         rounding = 1e-4 * matmul(precision, table[:, :-1] ** 2)
-        scale = jax.lax.rsqrt(jnp.where(kind > 0, 1 / self.variances[kind], 1) + rounding)
+        scale = jax.lax.rsqrt(1 / (self.variances[kind] + (kind == 0) * centre**2) + rounding)
         inverse = Cholesky.of(scale[:, None] * gram[:-1, :-1] * scale).inverted().lower
         root = inverse * scale
         coefficients = matmul(matmul(root, gram[:-1, -1]), root)
@@ -138,7 +139,6 @@ class Effects(PyTree):
 
         # Trends level off: no pair is expected to go beyond all those that have been measured.
         shared, mean = labels - residual, labels - residual / (1 - leverage)
-        measured = weight >= 0.5 * weight.max()
         least, most = (
             shared.min(where=measured, initial=1e9),
             shared.max(where=measured, initial=-1e9),

@@ -84,7 +84,7 @@ class Mixture(PyTree):
         prior = Prior.unfitted(model, spec)
         hypotheses = Hypotheses.of(prior, DataSets.of(model, prior.reliability))
         guides, _, pairs = hypotheses.trust.shape
-        shares = jnp.asarray(np.tile(FIRST_SHARES / FIRST_SHARES.sum() / guides, (guides, 1, 1)))
+        shares = jnp.asarray(_first_shares(guides) / FIRST_SHARES.sum())
         hypotheses = hypotheses.replace(outcome_evidence=jnp.zeros_like(hypotheses.trust))
         return cls(model, prior, hypotheses, shares, shares[..., None].repeat(pairs, -1))
 
@@ -300,13 +300,20 @@ def _upside_variance(probability: Array, mean: Array, variance: Array) -> Array:
     return (probability * (variance + (mean - centre).clip(0) ** 2)).sum((0, 1))
 
 
+def _first_shares(guides: int) -> np.ndarray:
+    """[K, 3, 2] `FIRST_SHARES` shared out: to the pool as much as to all the sources."""
+    weight = np.ones((guides, 1, 1), np.float32)
+    weight[-1] = max(guides - 1, 1)
+    return FIRST_SHARES * weight / weight.sum()
+
+
 def _weigh(
     evidence: Array, telling: Array, actions: int, shares: Array, rounds: int
 ) -> tuple[Array, Array]:
     """Shares [K, 3, 2] improved on the `telling` [P] pairs, and probabilities like `evidence`."""
     table = evidence.reshape(-1, len(telling))
     likelihood = jnp.exp(table - table.max(0))
-    first = np.tile(FIRST_SHARES.ravel(), len(shares))[:, None] / len(shares)
+    first = _first_shares(len(shares)).reshape(-1, 1)
 
     def told(shares: Array) -> Array:
         return telling * shares * likelihood / (shares * likelihood).sum(0)

@@ -25,6 +25,8 @@ SHIFT_GUESS = 0.1
 """The variance of a pair's own shift before any data, as a share of how much pairs differ."""
 TAIL = 3.0
 """Degrees of freedom of the Student's t that keeps a few changed rewards out of a shared shift."""
+ENOUGH_VISITS = 50.0
+"""In judging what is usual, a data set counts for this many visits of a pair at most."""
 ROUNDS = 3
 """Of `Effects.improved` in one refit."""
 ROUNDING = 1e-6
@@ -43,11 +45,13 @@ class Noise(NamedTuple):
         repeated = visits > 1
         error = variance / jnp.where(repeated, visits - 1, 1)
         centred = mean - mean_where(repeated, mean)[..., None]
-        pooled, deviation, real = (
+        pooled, deviation, observed, expected = (
             mean_where(repeated, x)[..., None]
-            for x in (visits * error, jnp.sqrt(visits * error), centred**2 - error)
+            for x in (visits * error, jnp.sqrt(visits * error), centred**2, error)
         )
-        alike = pooled / (jnp.maximum(real, 1e-4 * pooled) + 1e-30)
+        # Few pairs cannot show that they are alike.
+        least = expected / jnp.sqrt(repeated.sum(-1, keepdims=True) + 1)
+        alike = pooled / (jnp.maximum(observed - expected, least) + 1e-30)
         # A mean of deviations, not of variances, so that a few wild pairs do not set it.
         return cls(deviation**2 + (pooled - deviation**2) * alike / (alike + 10), 1 + alike)
 
@@ -121,11 +125,14 @@ class Prior(PyTree):
         seen, moves = sets.visits > 0, probability.sum(2)
         follows, near = probability[:, :, 0].sum(1), moves[:, 1]
         # How far each set speaks for the target's rewards and moves at each pair.
-        say = jnp.stack([follows, moves[:, 0] + near], 1) * ~seen[0]
+        say = jnp.stack([follows, moves[:, 0] + near], 1)
         say = jnp.pad(say, [(1, 0), (0, 0), (0, 0)], constant_values=1) * seen[:, None]
         # How far each pair shows a guide's shared shift, were that guide the one.
         given_guide = (seen[0] & seen[1:]) / (moves.sum(1) + 1e-30)
-        showing = jnp.stack([follows, near], 1) * given_guide[:, None]
+        rewards = follows * given_guide
+        # Pairs that are all in equal doubt count in full, or a shift could never prove itself.
+        rewards = jnp.minimum(rewards / (mean_where(rewards, rewards)[:, None] + 1e-30), 1)
+        showing = jnp.stack([rewards, near * given_guide], 1)
 
         landing = _landing(sets, say[:, 1])
         probe = _standardised(values, landing)
@@ -135,7 +142,8 @@ class Prior(PyTree):
         )
         locality = jnp.clip(kept / (held + 1e-6), 0, 1)
         level, spread, extent = _reward_units(model)
-        holds = mean_where(seen[0] & seen[1:], probability[:, :2, 0].sum(1) * given_guide) + 1e-3
+        holding = (probability[:, 0, 0] + 0.1 * probability[:, 1, 0]) * given_guide
+        holds = mean_where(seen[0] & seen[1:], holding) + 1e-3
         prior = self.replace(
             level=level,
             spread=spread,
@@ -178,8 +186,9 @@ class Prior(PyTree):
         noise = noise._replace(variance=noise.variance.at[0].max(noise.variance[-1]))
         error = noise.of_mean(sets.visits[:, None], variance)
 
-        share = say / jnp.maximum(say.sum(0), 1e-30)
-        errors = jnp.vstack([(share * error).sum(0)[None], error[0] + error[1:]])
+        share = say * jnp.minimum(sets.visits, ENOUGH_VISITS)[:, None]
+        share /= jnp.maximum(share.sum(0), 1e-30)
+        errors = jnp.vstack([(share**2 * error).sum(0)[None], error[0] + error[1:]])
         weights = jnp.vstack([jnp.minimum(say.sum(0), 1)[None], showing])
         real = 1 - jnp.minimum(mean_where(weights[0], errors[0]), 0.9)
         is_shift = (np.arange(len(mean)) > 0)[:, None]
