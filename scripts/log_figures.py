@@ -81,12 +81,24 @@ class Known(NamedTuple):
             values = (1 - random) * q[np.arange(len(q)), actions] + random * q.mean(1)
         return self.start @ values
 
-    def log(self, policy, random, episodes, rng):
+    def entered(self):
+        """The states that an episode can be in."""
+        found = self.start > 0
+        for _ in range(self.horizon):
+            found[
+                self.successor[found][(self.probability[found] > 0) & ~self.terminated[found]]
+            ] = True
+        return np.flatnonzero(found)
+
+    def log(self, policy, random, episodes, rng, also_from=()):
+        """Episodes of `policy` [H, S] with this share of random actions."""
+
         def draw(chances):
             cumulative = chances.cumsum(-1)
             return (cumulative < rng.random((len(chances), 1)) * cumulative[:, -1:]).sum(1)
 
-        episode, state, parts = np.arange(episodes), draw(np.tile(self.start, (episodes, 1))), []
+        state = np.append(draw(np.tile(self.start, (episodes, 1))), also_from).astype(int)
+        episode, parts = np.arange(len(state)), []
         for step in range(self.horizon):
             chance = rng.integers(self.reward.shape[1], size=len(state))
             action = np.where(rng.random(len(state)) < random, chance, policy[step, state])
@@ -119,30 +131,23 @@ def adverts(rates):
 
 
 def cases(names):
-    """Each case's name, target, old rule, and a function that draws its source logs."""
-
-    def from_logs(name, source, target):
-        rule = source.best()
-        return name, target, rule, lambda rng: [source.log(rule, 0.3, 1000, rng)]
-
+    """Each case's name, target and sources."""
     rates = np.linspace(0.012, 0.002, 10)
     own = {
-        "rare-failures": (machine(0.002), machine(0.006)),
-        "rare-clicks": (adverts(rates), adverts(rates * np.where(rates > 0.01, 0.3, 1))),
+        "rare-failures": (machine(0.006), [machine(0.002)]),
+        "rare-clicks": (adverts(rates * np.where(rates > 0.01, 0.3, 1)), [adverts(rates)]),
     }
-    document = tomllib.loads(PRESETS["shift-suite"].read_text("utf-8"))
-    for name in names or [*document["cases"], *own]:
+    suite = tomllib.loads(PRESETS["shift-suite"].read_text("utf-8"))["cases"]
+    # A case that differs only in how its source data is collected would be a repeat here.
+    for name in names or [*(x for x in suite if "source" not in suite[x]), *own]:
         if name in own:
-            yield from_logs(name, *own[name])
+            yield name, *own[name]
             continue
-        table = dict(document["cases"][name]["task"])
+        table = dict(suite[name]["task"])
         task = make_task(table.pop("name"), **table).load()
         target, sources = jax.device_get(jax.jit(type(task).build)(task, jax.random.key(0)))
-        count = len(sources.start)
-        sources = [Known.of(jax.tree.map(lambda x, m=m: x[m], sources)) for m in range(count)]
-        rule = sources[0].best()
-        logs = lambda rng, x=sources, rule=rule: [y.log(rule, 0.3, 1000, rng) for y in x]  # noqa: E731
-        yield name, Known.of(target), rule, logs
+        each = [jax.tree.map(lambda x, m=m: x[m], sources) for m in range(len(sources.start))]
+        yield name, Known.of(target), [*map(Known.of, each)]
 
 
 def plain_policy(logs, rule, actions):
@@ -161,7 +166,9 @@ def plain_policy(logs, rule, actions):
     return np.array(policy)
 
 
-def one_run(target, rule, sources, episodes, rng):
+def one_run(target, tasks, rule, episodes, rng):
+    # One further episode from each state gives all runs the same states, and so one compile.
+    sources = [task.log(rule, 0.3, 1000, rng, task.entered()) for task in tasks]
     log = target.log(rule, 0.1, episodes, rng)
     found, policy = offline.fit(sources, log, target.horizon), rule.copy()
     policy[found.policy["step"], found.policy["state"]] = found.policy["action"]
@@ -182,12 +189,13 @@ def one_run(target, rule, sources, episodes, rng):
 def decisions(seeds, names, first_seed):
     """`fit` on logs of a rule that seldom explores, against each task's exact values."""
     rows = []
-    for name, target, rule, draw_sources in cases(names):
+    for name, target, tasks in cases(names):
+        rule = tasks[0].best()
         old = target.value(rule)
-        room, sources = target.value(target.best()) - old, draw_sources(np.random.default_rng(0))
+        room = target.value(target.best()) - old
         for episodes in (5, 20, 100):
             rngs = (np.random.default_rng([episodes, first_seed + seed]) for seed in range(seeds))
-            runs = pd.DataFrame([one_run(target, rule, sources, episodes, rng) for rng in rngs])
+            runs = pd.DataFrame([one_run(target, tasks, rule, episodes, rng) for rng in rngs])
             mean, noise = runs.mean(), runs["error"].std()
             ahead = runs["fit"] - runs[mean[["pooled", "alone"]].idxmax()]
             row = {"case": name, "episodes": episodes, "room": room, "bias": mean["error"]}

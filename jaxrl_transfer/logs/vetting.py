@@ -26,7 +26,7 @@ class LogFacts(NamedTuple):
 
     def check(self, learner: Learner, spec: Spec) -> None:
         learner.check_rewards(spec, self.rewards, self.name)
-        if self.flaw and getattr(learner, "needs_fair_samples", False):
+        if self.flaw and learner.needs_fair_samples:
             raise UserError(f"{self.name} cannot support a guarantee: {self.flaw}.")
 
 

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -12,15 +11,11 @@ from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.logs.names import as_written, plain_spelling, tidy_name
 from jaxrl_transfer.logs.policy import PolicyTable
-from jaxrl_transfer.offline import valuation
+from jaxrl_transfer.offline.estimation import Estimation
 from jaxrl_transfer.offline.named import NamedLogs
 from jaxrl_transfer.offline.practice import Practice
-from jaxrl_transfer.offline.question import Estimate, Question, Worth, optimism
-from jaxrl_transfer.offline.tally import Tally
+from jaxrl_transfer.offline.question import Estimate, Question, Worth
 
-LEAST_DRAWS, MOST_DRAWS = 60, 400
-WORK = 400_000_000
-"""Within those limits, as many models are drawn as take this many backups of one edge or pair."""
 MOST_ENTRIES = 50_000_000
 """Of a table over steps, states and actions."""
 
@@ -54,7 +49,8 @@ class FiniteStudy:
             self._table, (given, baseline)
         )
         self.unlisted &= given is not None
-        self._solve(None if given is None else own)
+        start, policy = self.starts / self.starts.sum(), None if given is None else own
+        self.found = Estimation(named, question, start, self.practice, policy, self.baseline)
 
     def _starts(self) -> tuple[np.ndarray, str]:
         named, start = self.named, self.question.start
@@ -96,70 +92,31 @@ class FiniteStudy:
                     reason = f"{name!r} may be the logs' {alike!r}. Spell them alike"
                     raise given.origin.error(np.argmax(given.state == name), "state", reason)
 
-    def _solve(self, given: np.ndarray | None) -> None:
-        question, named = self.question, self.named
-        spec = named.spec(
-            self.shape[0] if question.by_step else min(question.typical_steps, 50), question.by_step
-        )
-        tally, spec = (
-            Tally(named.rows(spec), spec.table_shape),
-            spec.replace(features=named.features),
-        )
-        rounds = None if question.horizon else np.int32(question.steps)
-        sweeps = valuation.Sweeps(self.shape[0], np.float32(question.discount), rounds)
-        start = (self.starts / self.starts.sum()).astype(np.float32)
-
-        model = tally.model()
-        posterior = valuation.believe(model, spec)
-        mean, best, _ = valuation.plan(posterior, sweeps)
-        policies = np.stack([best if given is None else given, self.baseline])
-        self.courses = jax.device_get([valuation.follow(mean, x, start, sweeps) for x in policies])
-        size = question.steps * (model.moves[0].size + self.shape[1] * self.shape[2])
-        draws = int(np.clip(WORK // size, LEAST_DRAWS, MOST_DRAWS))
-        drawn = valuation.draw_values(posterior, policies, self.courses[0], start, sweeps, draws)
-        self.draws, self.missed = jax.device_get(drawn)
-        self.plan, visits = np.asarray(best).argmax(1), np.asarray(model.visits)
-        self.counts: Any = np.stack([visits[0], visits[1:].sum(0)]).swapaxes(2, 3)
-        self.reach = question.reach(named.logs, np.asarray(mean.rewards)[visits.any(0)])
-
-        # A given policy that is the plan of these very logs is flattered by them just as much.
-        taken = self.courses[0].visits * self.counts.any((0, 2))[:, None]
-        self.optimism = np.zeros(self.plan.shape)
-        if (taken * np.asarray(best)).sum() >= 0.999 * taken.sum():
-
-            def values(model: Any, policy: Any) -> np.ndarray:
-                return np.asarray(valuation.follow(model, policy, start, sweeps).values, float)
-
-            fall = swing = self.optimism
-            for rest in tally.folds():
-                other, policy, hoped = valuation.plan(valuation.believe(rest, spec), sweeps)
-                fall = fall + (lost := np.asarray(hoped) - values(mean, policy))
-                swing = swing + lost - (values(other, best) - self.courses[0].values)
-            self.optimism = optimism(fall, swing)
-
     def _first_values(self, which: int) -> Estimate:
-        """[S] of the policy, less its optimism, or of the baseline."""
-        found = np.vstack([self.courses[which].values[:1], self.draws[:, which]], dtype=float)
-        found -= self.optimism[0] * (which == 0)
-        found = np.clip(found, *(bound[0] for bound in self.reach)) * self.named.can_act
-        return Estimate(found[0], found[1:])
+        """[S] of the policy, or of the baseline."""
+        values = self.found.values[which, 0]
+        both = np.vstack([values, values + self.found.errors[:, which]])
+        both = np.clip(both, *(bound[0] for bound in self.found.reach)) * self.named.can_act
+        return Estimate(both[0], both[1:])
 
     def worth(self) -> Worth:
         rng, can_act = np.random.default_rng(0), self.named.can_act
         # The start's distribution is an estimate too, so each draw reweights it. So is practice.
-        weights = rng.gamma(self.starts + 1e-3 * (self.starts > 0), size=self.draws[:, 0].shape)
+        weights = rng.gamma(
+            self.starts + 1e-3 * (self.starts > 0), size=self.found.errors[:, 0].shape
+        )
         weights /= np.maximum(weights.sum(1, keepdims=True), 1e-300)
         noise, estimates = rng.normal(size=len(weights)), []
         for which, silent in enumerate((self.unlisted, self.by_practice)):
-            (value, draws), course = self._first_values(which), self.courses[which]
+            (value, draws), course = self._first_values(which), self.found.courses[which]
             doubt = noise * self.practice.deviation(course.visits * silent, course.q)
             estimate = Estimate(
                 np.average(value, weights=self.starts), (weights * draws).sum(1) + doubt
             )
             if self.starts[can_act].any():
-                estimate = estimate.within(*(bound[0] for bound in self.reach))
+                estimate = estimate.within(*(bound[0] for bound in self.found.reach))
             estimates.append(estimate)
-        visits, (new, old) = self.courses[0].visits * can_act, self.counts > 0
+        visits, (new, old) = self.found.courses[0].visits * can_act, self.found.counts > 0
         parts = ~new & ~old, ~new & old, self.unlisted
         shares = [np.clip((visits * x).sum() / max(visits.sum(), 1e-30), 0, 1) for x in parts]
         return Worth.of(estimates[0], estimates[1], self.start_words, *shares)
@@ -167,16 +124,16 @@ class FiniteStudy:
     @functools.cached_property
     def _has_data(self) -> np.ndarray:
         """[H, S]"""
-        return np.broadcast_to(self.counts.any((0, 2)), self.plan.shape)
+        return np.broadcast_to(self.found.counts.any((0, 2)), self.found.plan.shape)
 
     @functools.cached_property
     def _chosen(self) -> np.ndarray:
         """[H, S] the plan, with the target's commonest action where no log acts."""
-        return np.where(self._has_data, self.plan, self.counts[0].sum((0, 2)).argmax())
+        return np.where(self._has_data, self.found.plan, self.found.counts[0].sum((0, 2)).argmax())
 
     def policy(self) -> pd.DataFrame:
-        values = self.courses[0].values - self.optimism
-        values = np.clip(values, *(x[:, None] for x in self.reach)) * self.named.can_act + 0
+        values = self.found.values[0]
+        values = np.clip(values, *(x[:, None] for x in self.found.reach)) * self.named.can_act + 0
         table = pd.DataFrame(
             {
                 "step": np.arange(self.shape[0]).repeat(len(self.states)),
@@ -197,7 +154,7 @@ class FiniteStudy:
     def changes(self) -> pd.DataFrame:
         """The states where the baseline often takes another action than the plan's."""
         (own, baseline), chosen = (
-            self.courses,
+            self.found.courses,
             np.arange(self.shape[1])[:, None] == self._chosen[:, None],
         )
         others = self.baseline * ~chosen
@@ -225,13 +182,13 @@ class FiniteStudy:
         return table.sort_values("gain", ascending=False, kind="stable", ignore_index=True)
 
     def more_data(self) -> pd.DataFrame:
-        table = self._pairs().assign(gain=(self.missed * self.named.can_act).T.ravel())
+        table = self._pairs().assign(gain=self.found.missed.T.ravel())
         table = table[table["gain"] > 0]
         return table.sort_values("gain", ascending=False, kind="stable", ignore_index=True)
 
     def support(self) -> pd.DataFrame:
         """The pairs that the policy takes, with those that the target has never tried first."""
-        visits = (self.courses[0].visits * self.named.can_act).sum(0).T.ravel()
+        visits = (self.found.courses[0].visits * self.named.can_act).sum(0).T.ravel()
         table = self._pairs().assign(visits=visits)[visits > 1e-6 * visits.sum()]
         tried = 2 * (table["target_count"] > 0) + (table["source_count"] > 0) * (
             table["target_count"] == 0
@@ -257,5 +214,5 @@ class FiniteStudy:
         return agent
 
     def _pairs(self) -> pd.DataFrame:
-        new, old = (np.ceil(x.sum(0).T.ravel()).astype(int) for x in self.counts)
+        new, old = (np.ceil(x.sum(0).T.ravel()).astype(int) for x in self.found.counts)
         return self.named.pairs().assign(source_count=old, target_count=new)

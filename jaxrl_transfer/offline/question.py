@@ -147,17 +147,6 @@ class Worth:
         return self.gain_interval[0] > 0
 
 
-def optimism(fall: Any, swing: Any) -> Any:
-    """How much a plan's value is flattered by the rows that chose it, found by cross-fitting.
-
-    A plan is made without each fold of the rows, and valued again once the fold is put back. Summed
-    over the folds, the `fall` is what rows that had no part in a choice say against it. Some of it
-    is only the posterior's own unsteadiness, which moves the value of a fixed policy too. The
-    `swing` is the fall less that of the final plan, so it is 0 where the folds choose alike.
-    """
-    return np.clip(fall, 0, np.maximum(swing, 0))
-
-
 def verdicts(p_changed: np.ndarray, ruled_out: np.ndarray) -> np.ndarray:
     """`same` is not the lack of a sign of change: it needs every change that matters ruled out."""
     return np.select([p_changed > LEVEL, ruled_out], ["changed", "same"], "unsure")

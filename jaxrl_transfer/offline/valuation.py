@@ -17,6 +17,8 @@ from jaxrl_transfer.models.posterior import Model
 from jaxrl_transfer.ops.edges import at_stage
 from jaxrl_transfer.ops.planning import greedy, tie_order
 
+BLOCK = 30
+
 
 class Sweeps(PyTree):
     """Dynamic programming over a horizon, or with a discount to a fixed point.
@@ -77,11 +79,23 @@ def believe(model: ops.EmpiricalModel, spec: Spec) -> ops.Mixture:
     return ops.Mixture.of(model, spec)
 
 
+mean_model = jax.jit(ops.Mixture.mean)
+
+
 @jax.jit
-def plan(posterior: ops.Mixture, sweeps: Sweeps) -> tuple[Model, Array, Array]:
-    """The mean model, its best policy among the actions that have data, and its [H, S] values."""
-    mean, tried = posterior.mean(), posterior.model.visits.any(0).mT
-    return mean, *sweeps.best(mean, tried | ~tried.any(1, keepdims=True))
+def shared_shift(posterior: ops.Mixture) -> Array:
+    """[T, A, S] the shared part of the rewards' shift from the source that needs least of one."""
+    shifts = posterior.reward_shift.mT
+    if not len(shifts):
+        return jnp.zeros(shifts.shape[1:])
+    return shifts[shifts.var((1, 2, 3)).argmin()]
+
+
+@jax.jit
+def plan(model: Model, tried: Array, penalty: Array, sweeps: Sweeps) -> Array:
+    """The best policy among the actions `tried` [T, A, S], when each costs its `penalty` more."""
+    model = model._replace(rewards=model.rewards - penalty.mT)
+    return sweeps.best(model, tried | ~tried.any(1, keepdims=True))[0]
 
 
 class Course(NamedTuple):
@@ -93,19 +107,26 @@ class Course(NamedTuple):
 
 
 @jax.jit
-def follow(model: Model, policy: Array, start: Array, sweeps: Sweeps) -> Course:
+def follow(model: Model, policy: Array, bonus: Array, start: Array, sweeps: Sweeps) -> Course:
+    """With `bonus` [H, A, S] added to the rewards."""
+    model = model._replace(rewards=model.rewards + bonus.mT)
     return Course(*sweeps.values(model, policy), sweeps.visits(model, policy, start))
 
 
-@jax.jit(static_argnames="draws")
-def draw_values(
-    posterior: ops.Mixture, policies: Array, usual: Course, start: Array, sweeps: Sweeps, draws: int
-) -> tuple[Array, Array]:
-    """[D, 2, S] first values of two policies, and [A, S] the first's expected regret, shared out.
+class Draws(NamedTuple):
+    """What D posterior draws say of two policies. All but the first field are their means."""
 
-    Args:
-        usual: The first policy's course in the mean model.
-    """
+    values: Any  # [D, 2, S] from the first step
+    regret: Any  # of the first policy
+    parts: Any  # [A, S] of that regret, which may be negative
+    variance: Any  # [H, A, S] of each pair's reward and next value
+
+
+@jax.jit
+def draw_values(
+    posterior: ops.Mixture, policies: Array, usual: Course, start: Array, sweeps: Sweeps, block: int
+) -> Draws:
+    """One block of draws. `usual` is the first policy's course in the mean model."""
     later = usual.values
     if sweeps.rounds is None:
         later = jnp.pad(later[1:], [(0, 1), (0, 0)])
@@ -120,10 +141,10 @@ def draw_values(
         # less often those that are worse (the simulation lemma). That gives each pair its part.
         extra = sweeps.visits(model, ideal, start) - usual.visits
         drawn = jax.lax.map(lambda x: sweeps.backup(model, *x), (jnp.arange(len(later)), later))
-        parts, regret = (extra * (drawn - believed)).sum(0), start * (ideal_values[0] - own[0])
-        return (totals[0] + parts, totals[1] + regret.sum()), own
+        regret = (start * (ideal_values[0] - own[0])).sum()
+        terms = regret, (extra * (drawn - believed)).sum(0), (drawn - usual.q) ** 2
+        return jax.tree.map(lambda total, term: total + term / BLOCK, totals, terms), own
 
-    zero = jnp.zeros(believed.shape[1:]), jnp.zeros(())
-    (parts, regret), drawn = jax.lax.scan(add_draw, zero, jnp.arange(draws))
-    parts = jnp.maximum(parts, 0)
-    return drawn, jnp.where(parts > 0, parts / parts.sum() * regret / draws, 0)
+    zeros = jnp.zeros(()), jnp.zeros_like(believed[0]), jnp.zeros_like(believed)
+    means, values = jax.lax.scan(add_draw, zeros, block * BLOCK + jnp.arange(BLOCK))
+    return Draws(values, *means)
