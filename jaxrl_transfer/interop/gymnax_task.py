@@ -99,10 +99,10 @@ class GymnaxTask(Task):
         if not hasattr(obs, "shape"):
             raise UserError(f"{self.id} has nested observations. Learners need one array.")
         finite = isinstance(observations, spaces.Discrete) and obs.size == 1
-        sizes = (int(observations.n), ()) if finite else (None, (math.prod(obs.shape),))
+        states, shape = (int(observations.n), ()) if finite else (None, (math.prod(obs.shape),))
         leaves = {name: jnp.asarray(value) for name, value in values.items()}
         count = int(actions.n) if grid is None else len(grid)
-        return GymnaxEnv(leaves, self.id, self.horizon, count, *sizes, grid)
+        return GymnaxEnv(leaves, self.id, self.horizon, count, states, shape, grid)
 
     def _values(self, defaults: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Every numeric parameter. A plain table of them is what the sweep hashes."""

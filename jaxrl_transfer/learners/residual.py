@@ -1,6 +1,7 @@
 """Transfer on vector states: correct the sources' one-step model, and plan in the result."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -12,17 +13,19 @@ from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner, Policy, Preferences
 from jaxrl_transfer.core.pytree import PyTree, setting
-from jaxrl_transfer.models.planner import CAREFUL, CURIOUS, Planner, X
+from jaxrl_transfer.models.planner import CAREFUL, CURIOUS, Planner
 from jaxrl_transfer.models.reservoir import Reservoir
 from jaxrl_transfer.models.scaling import coordinates
 from jaxrl_transfer.models.world import Frame, World
 from jaxrl_transfer.ops import sampling
-from jaxrl_transfer.ops.lanes import when
+from jaxrl_transfer.ops.lanes import unbatched_on_cpu, when
 from jaxrl_transfer.ops.planning import masked_argmax
 
 MOST_COORDINATES = 128
 STARTS = 2048
 """Stored states from which imagined episodes begin."""
+OWN_STARTS = 0.5
+"""The share of them that is kept for the target, however few its rows."""
 LEAST_EFFORT = 0.15
 
 
@@ -82,7 +85,6 @@ class Residual(Learner):
         least=16,
         most=2**22,
     )
-    x: Any = None
 
     @property
     def is_unit_free(self) -> bool:
@@ -90,6 +92,13 @@ class Residual(Learner):
 
     def init(self, key: Array, spec: Spec, sources: Transitions) -> ResidualState:
         self._check(spec, sources)
+        return _by_lane(Residual._init, self, key, spec, sources)
+
+    def update(self, key: Array, state: ResidualState, episode: Transitions) -> ResidualState:
+        """`episode` may be any number of rows, such as a whole log."""
+        return _by_lane(Residual._update, self, key, state, episode)
+
+    def _init(self, key: Array, spec: Spec, sources: Transitions) -> ResidualState:
         store_key, fit_key, network_key, plan_key = sampling.split(key, 4)
         target, stored = Reservoir.create(spec, self.memory), None
         uses_sources = self.transfer != "none" and len(sources.weight) > 0
@@ -107,8 +116,7 @@ class Residual(Learner):
         state = state.replace(values=self.planner(state).init(network_key))
         return self._planned(plan_key, state, 1.0) if uses_sources else state
 
-    def update(self, key: Array, state: ResidualState, episode: Transitions) -> ResidualState:
-        """`episode` may be any number of rows, such as a whole log."""
+    def _update(self, key: Array, state: ResidualState, episode: Transitions) -> ResidualState:
         added = episode.weight.sum(dtype=jnp.int32)
         state = state.replace(episodes=state.episodes + 1, samples=state.samples + added)
         if self.transfer == "source":
@@ -166,7 +174,7 @@ class Residual(Learner):
         if discount is None:  # a reward for ever is then worth one for a whole episode
             discount = min(1 - 1 / spec.horizon, 0.99)
         rates = discount, self.caution, self.exploration, self.learning_rate
-        return Planner(spec, state.world, self.hidden, *rates, self.x or X)
+        return Planner(spec, state.world, self.hidden, *rates)
 
     def _action_values(
         self, state: ResidualState, obs: Array, head: int, draw: ArrayLike = 0
@@ -216,15 +224,20 @@ class Residual(Learner):
     def _planned(self, key: Array, state: ResidualState, effort: ArrayLike) -> ResidualState:
         start_key, plan_key = sampling.split(key)
         planner, rows = self.planner(state), _all_rows(state)
-        # The target gets at least a quarter of the starts, however few its rows.
         own = jnp.where(jnp.arange(len(rows.weight)) < self.memory, rows.weight, 0)
-        mass = jnp.cumsum(3 * rows.weight / rows.weight.sum().clip(1) + own / own.sum().clip(1))
+        mass = (1 - OWN_STARTS) * rows.weight / rows.weight.sum().clip(1)
+        mass = jnp.cumsum(mass + OWN_STARTS * own / own.sum().clip(1))
         picks = jnp.searchsorted(mass, sampling.uniforms(start_key, (STARTS,))(0) * mass[-1])
         rounds = min(2 * state.spec.horizon, 100) if self.rounds is None else self.rounds
         rounds = jnp.ceil(effort * rounds).astype(jnp.int32)
-        return state.replace(
-            values=planner.improve(plan_key, state.values, rows.obs[picks].T, rounds)
-        )
+        starts = rows.obs[picks].T, picks < self.memory
+        return state.replace(values=planner.improve(plan_key, state.values, *starts, rounds))
+
+
+def _by_lane(method: Callable[..., ResidualState], *arguments: Any) -> ResidualState:
+    """On a CPU a batch of lanes gains nothing, and planning would magnify its other rounding."""
+    traced_once = jax.jit(method)
+    return unbatched_on_cpu(lambda arguments: traced_once(*arguments), arguments)
 
 
 def _all_rows(state: ResidualState) -> Transitions:

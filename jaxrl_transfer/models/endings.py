@@ -7,14 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.models import landmarks
 from jaxrl_transfer.ops.blocks import block_sum
-from jaxrl_transfer.ops.ridge import FeatureRidge, matmul, second_moment
+from jaxrl_transfer.ops.linear_algebra import matmul
+from jaxrl_transfer.ops.ridge import FeatureRidge, second_moment
 
 BUMPS = 24
+MARGIN = 0.9
+"""How far past the endings seen a goal may stretch: this many deviations in each coordinate."""
 MOST_CROSSED = 8
 """With more coordinates than this, the products of different ones are left out."""
+PRIOR = 5.0
+"""The deviation of most weights. Endings are usually sharp."""
 NEWTON_STEPS = 20
 NEVER = -14.0
 """The log odds of an ending where none has been seen."""
@@ -25,34 +31,40 @@ class Endings(PyTree):
 
     The features are the next state, its products, and bumps around endings that were seen. The
     first state and the action have a narrow prior, so they count only where the rest cannot tell.
+
+    Attributes:
+        reach: How far from the landmarks it may raise the odds. A quadratic that fits a goal also
+            rises somewhere far from all data, and a plan would head for that false goal.
     """
 
     landmarks: Array
     weights: Array
+    reach: Array
 
     @classmethod
     def create(cls, dimensions: int, actions: int) -> Self:
-        empty, point = cls(jnp.zeros((dimensions, BUMPS)), jnp.zeros(0)), jnp.zeros((dimensions, 1))
+        empty = cls(jnp.zeros((dimensions, BUMPS)), jnp.zeros(0), jnp.zeros(()))
+        point = jnp.zeros((dimensions, 1))
         size = len(empty._features(point, jnp.zeros((actions, 1)), point))
         return empty.replace(weights=jnp.zeros(size))
 
     def __call__(self, points: Array, chosen: Array, next_points: Array) -> Array:
         """[N], where `chosen` [A, N] is one-hot."""
-        return matmul(self.weights, self._features(points, chosen, next_points))
+        odds, distance = self._read(self._features(points, chosen, next_points))
+        return jnp.minimum(odds, odds * jnp.clip(self.reach - distance, 0, 1))
 
-    def fit(
-        self,
-        key: Array,
-        steps: tuple[Array, Array, Array],
-        ended: Array,
-        weight: Array,
-        base: Array,
-    ) -> Self:
-        """From the arguments of a call, and the log odds `base` [N] that this is added to."""
+    def fit(self, key: Array, steps: tuple[Array, ...], data: Transitions, base: Array) -> Self:
+        """From a call's arguments for each row of `data`, and the log odds [N] to add to."""
+        ended, weight = data.terminated, data.weight
         # An ending that was expected and did not come needs a bump as much as one that came.
         marked = (weight > 0) & (ended | (base > 0))
         self = self.replace(landmarks=landmarks.choose(key, steps[2], marked, BUMPS))
-        features, sizes = self._features(*steps), jnp.append(0.4 ** jnp.arange(-1.0, 7), 0)
+        features = self._features(*steps)
+        # An ending that is feared is safer believed everywhere.
+        wanted = (weight * jnp.where(ended, data.reward, -data.reward)).sum() >= 0
+        reach = jnp.where(marked, self._read(features)[1] + MARGIN * len(steps[2]) ** 0.5, 0).max()
+        self = self.replace(reach=jnp.where(wanted, reach, 1e6))
+        sizes = jnp.append(0.4 ** jnp.arange(-1.0, 7), 0)
         rows = features, ended, weight, base
 
         def improve(_: Array, weights: Array) -> Array:
@@ -80,11 +92,17 @@ class Endings(PyTree):
         zeros = jnp.zeros_like(self.weights)
         return self.replace(weights=jax.lax.fori_loop(0, NEWTON_STEPS, improve, zeros))
 
+    def _read(self, features: Array) -> tuple[Array, Array]:
+        """The log odds, and about how far the nearest landmark is, from the sum of the bumps."""
+        is_bump = jnp.arange(len(features)) < BUMPS
+        odds, near = matmul(jnp.stack([self.weights, is_bump / PRIOR]), features)
+        return odds, landmarks.distance_at(near)
+
     def _features(self, points: Array, chosen: Array, next_points: Array) -> Array:
         """[F, N], each multiplied by the prior deviation of its weight."""
         x = next_points
         rows, columns = (np.triu_indices if len(x) <= MOST_CROSSED else np.diag_indices)(len(x))
         products = x[rows] * x[columns]
         near = landmarks.bumps(self.landmarks, x)
-        wide = jnp.vstack([jnp.full_like(x[:1], 3), 2 * x, products, near])
-        return jnp.vstack([5 * wide, points, chosen])
+        wide = jnp.vstack([near, jnp.full_like(x[:1], 3), 2 * x, products])
+        return jnp.vstack([PRIOR * wide, points, chosen])

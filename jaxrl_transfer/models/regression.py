@@ -19,7 +19,9 @@ from jaxrl_transfer.models import landmarks
 from jaxrl_transfer.models.approximator import Approximator, Examples
 from jaxrl_transfer.ops import sampling
 from jaxrl_transfer.ops.blocks import block_sum
-from jaxrl_transfer.ops.ridge import FeatureRidge, least_noise, matmul, nystrom_map
+from jaxrl_transfer.ops.kernels import squared_distance
+from jaxrl_transfer.ops.linear_algebra import matmul
+from jaxrl_transfer.ops.ridge import FeatureRidge, least_noise, nystrom_map
 
 PILOT = 1024
 """The first rows, on which landmarks and length scales are chosen."""
@@ -130,7 +132,9 @@ class Regression(Approximator):
 
     def _whitener(self) -> Array:
         """[L, L] turns bumps into features of unit prior. Feature j uses the first j + 1 alone."""
-        return nystrom_map(self._bumps(self.landmarks)).T
+        # By differences: the rounding of `bumps` could leave this matrix indefinite.
+        scaled = self.landmarks.T / self.lengths
+        return nystrom_map(landmarks.kernel(squared_distance(scaled[:, None], scaled))).T
 
     @property
     def _sizes(self) -> list[int]:
@@ -176,7 +180,7 @@ class Regression(Approximator):
 
             def at(ridge: Array) -> Array:
                 fit = FeatureRidge.from_moment(moment, ridge)
-                left = squares - (jax.vmap(fit.solve)(sums) * sums).sum(1)
+                left = squares - (fit.whiten(sums) ** 2).sum(1) / ridge
                 left = jnp.maximum(left, 0) + 1e-5 * squares + LEAST_VARIANCE * (rows + 1)
                 return -(rows * jnp.log(left) + fit.information_gain) / 2
 
@@ -224,6 +228,10 @@ def _posterior(
     """One output's coefficients [1 + D, F] and noise variance. `guess` counts as one row."""
     size = squares / jnp.maximum(rows, 1) + LEAST_VARIANCE
     identity = jnp.eye(len(moment))
+    # Where groups explain the data equally, as they do in a few rows, the hints win. What is
+    # expected of them counts as one coefficient, so they stay in doubt until the data settles them.
+    expected = jnp.append(jnp.full(OWN_GROUPS, size / 100), jnp.array(hint_variances))
+    belief = np.where(np.arange(len(groups)) < OWN_GROUPS, 0.01, 1.0)
 
     def improve(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         priors, noise, _ = carry
@@ -235,17 +243,13 @@ def _posterior(
         stiffness = 1 + least_noise(len(moment), jnp.diagonal(scaled)) / noise
         determined = jnp.maximum(1 - stiffness * fit.variance(identity), 0)
         left = squares - (mean * scale * sums).sum() - noise * (stiffness * mean**2).sum()
-        # A trace of a prior on each variance lets a group that has shrunk come back.
-        priors = (priors * matmul(groups, mean**2) + 1e-5 * size) / (
-            matmul(groups, determined) + 1e-2
-        )
+        priors = priors * matmul(groups, mean**2) + belief * expected
+        priors /= matmul(groups, determined) + belief
         noise = (jnp.maximum(left, 0) + guess) / (jnp.maximum(rows - determined.sum(), 0) + 1)
         deviations = fit.colour(draws) * (jnp.arange(len(draws)) > 0)[:, None]
         return priors, noise + 1e-5 * size + LEAST_VARIANCE, scale * (mean + deviations)
 
-    # Where groups explain the data equally, as they do in a few rows, the hints win.
-    priors = jnp.append(jnp.full(OWN_GROUPS, size / 100), jnp.array(hint_variances))
-    start = priors, size / 1000 + LEAST_VARIANCE, jnp.zeros(draws.shape)
+    start = expected, size / 1000 + LEAST_VARIANCE, jnp.zeros(draws.shape)
     _, noise, coefficients = jax.lax.fori_loop(0, EVIDENCE_STEPS, improve, start)
     return coefficients, noise
 

@@ -21,7 +21,7 @@ from jaxrl_transfer.models.reservoir import Reservoir
 from jaxrl_transfer.models.scaling import Scaling
 from jaxrl_transfer.ops import sampling
 from jaxrl_transfer.ops.lanes import when
-from jaxrl_transfer.ops.ridge import matmul
+from jaxrl_transfer.ops.linear_algebra import matmul
 
 MEAN = np.zeros(1, np.int32)
 """As `draws`, the posterior mean alone."""
@@ -32,7 +32,8 @@ class Frame(PyTree):
 
     Attributes:
         states, outputs: Their moments, [d] and [K].
-        least, greatest: [K] of each coordinate, then of the reward.
+        least, greatest: [K] limits on each coordinate, then on the reward, for imagined steps.
+            `World` sets those of the reward.
         ends: Whether any episode ended.
     """
 
@@ -45,15 +46,24 @@ class Frame(PyTree):
     @classmethod
     def of(cls, rows: Transitions) -> Self:
         seen, size = (rows.weight > 0)[:, None], rows.obs.shape[1]
-        values = jnp.stack([jnp.c_[obs, rows.reward] for obs in (rows.obs, rows.next_obs)])
-        least, greatest = (
-            jnp.where(seen.any(), sign * jnp.where(seen, sign * values, -jnp.inf).max((0, 1)), 0)
-            for sign in (-1, 1)
-        )
         # Next states, since the first ones of short episodes may all be the same.
         both = Scaling.of(jnp.c_[rows.next_obs, _outputs(rows).T], rows.weight)
         states, outputs = (Scaling(both.mean[at], both.variance[at]) for at in np.s_[:size, size:])
+
+        limits = jnp.where(seen.any(), _extent(rows.next_obs, seen, 0), 0)
+        # A limit that was reached exactly, from different places, is a wall. Past any other there
+        # is room, where the target may go.
+        first, last = _extent(rows.obs, seen & (rows.next_obs == limits[:, None]), 1)
+        room = jnp.where(first < last, 0, limits[1] - limits[0] + states.unit)
+        least, greatest = jnp.pad(limits + room * jnp.array([[-1], [1]]), [(0, 0), (0, 1)])
         return cls(states, outputs, least, greatest, (rows.terminated & seen[:, 0]).any())
+
+    def inside(self, points: Array) -> Array:
+        """States [..., d, N] kept to their limits."""
+        return jnp.clip(points, self.least[:-1, None], self.greatest[:-1, None])
+
+    def plausible(self, reward: Array) -> Array:
+        return jnp.clip(reward, self.least[-1], self.greatest[-1])
 
     def standard(self, points: Array) -> Array:
         return (points - self.states.mean[:, None]) / self.states.unit[:, None]
@@ -107,7 +117,10 @@ class World(PyTree):
         world = cls(
             frame, regression, Endings.create(dimensions, actions), baselines, jnp.zeros(())
         )
-        return world.replace(regression=regression.replace(noise=world._expected_noise()))
+        return world.replace(
+            frame=world._with_reward_limits(jnp.zeros(0), jnp.zeros(0, bool)),
+            regression=regression.replace(noise=world._expected_noise()),
+        )
 
     def fit(self, key: Array, data: Reservoir, frame: Frame, effort: ArrayLike = 1.0) -> Self:
         """Fitted afresh to `data`, in the units of `frame`. See `Regression.fit` for `effort`."""
@@ -128,16 +141,12 @@ class World(PyTree):
         steps = rows.obs.T, jax.nn.one_hot(rows.action, self.actions, axis=0), rows.next_obs.T
         endings = when(
             frame.ends,
-            lambda: self.endings.fit(
-                endings_key,
-                self._standard(*steps),
-                rows.terminated,
-                rows.weight,
-                self._odds(*steps),
-            ),
+            lambda: self.endings.fit(endings_key, self._standard(*steps), rows, self._odds(*steps)),
             self.endings,
         )
-        return self.replace(regression=regression, endings=endings, rows=rows.weight.sum())
+        rewards = base[-1] + regression.predict(inputs)[-1] * frame.outputs.unit[-1]
+        frame = self._with_reward_limits(rewards, rows.weight > 0)
+        return type(self)(frame, regression, endings, self.baselines, rows.weight.sum())
 
     @property
     def actions(self) -> int:
@@ -178,23 +187,38 @@ class World(PyTree):
         draws = jnp.reshape(draw, 1)
         outputs = taken(self.predict(points, draws)[0], action)
         uniform = sampling.uniforms(key, outputs.shape)(0)
-        return self.outcome(uniform, points, action, outputs, self.ending_reward(draws)[0])
+        luck = sampling.normal(uniform[:-1]), uniform[-1]
+        return self.outcome(*luck, points, action, outputs, self.ending_reward(draws)[0])
 
     def outcome(
-        self, uniform: Array, points: Array, action: Array, outputs: Array, ending_reward: Array
+        self,
+        normal: Array,
+        uniform: Array,
+        points: Array,
+        action: Array,
+        outputs: Array,
+        ending_reward: Array,
     ) -> Step:
-        """The step whose predicted `outputs` [K, N] are known, from `uniform` draws [K, N]."""
-        noise = self.noise[:-1, None] * sampling.normal(uniform[:-1])
-        # Some room beyond the data, where the target may go, but not enough to overflow.
-        least, greatest = self.frame.least[:-1, None], self.frame.greatest[:-1, None]
-        room = greatest - least
-        moved = jnp.clip(points + outputs[:-1] + noise, least - room, greatest + room)
-        ended = uniform[-1] < self.ending_chance(points, action, moved)
-        return Step(moved, self.plausible(outputs[-1] + ended * ending_reward), ended)
+        """The step with predicted `outputs` [K, N], given `normal` [d, N] and `uniform` [N]."""
+        moved = self.frame.inside(points + outputs[:-1] + self.noise[:-1, None] * normal)
+        ended = uniform < self.ending_chance(points, action, moved)
+        return Step(moved, self.frame.plausible(outputs[-1] + ended * ending_reward), ended)
 
-    def plausible(self, reward: Array) -> Array:
-        """Kept to the range seen, so that a plan cannot live on an extrapolated reward."""
-        return jnp.clip(reward, self.frame.least[-1], self.frame.greatest[-1])
+    def _with_reward_limits(self, fitted: Array, seen: Array) -> Frame:
+        """The frame, with the range of these rewards [N] and the baselines'.
+
+        A plan would gladly live on a reward that is only extrapolation, or noise.
+        """
+        if (others := self.baselines) is not None:
+            fitted = jnp.concatenate(
+                [fitted, others.frame.least[:, -1], others.frame.greatest[:, -1]]
+            )
+            seen = jnp.concatenate([seen, others.rows > 0, others.rows > 0])
+        least, greatest = jnp.where(seen.any(), _extent(fitted, seen, 0), 0)
+        frame = self.frame
+        return frame.replace(
+            least=frame.least.at[-1].set(least), greatest=frame.greatest.at[-1].set(greatest)
+        )
 
     def _standard(self, points: Array, chosen: Array, moved: Array) -> tuple[Array, Array, Array]:
         return self.frame.standard(points), chosen, self.frame.standard(moved)
@@ -247,3 +271,9 @@ class World(PyTree):
 
 def _outputs(rows: Transitions) -> Array:
     return jnp.vstack([(rows.next_obs - rows.obs).T, rows.reward])
+
+
+def _extent(values: Array, counted: Array, axis: int) -> Array:
+    """[2, ...] the least and the greatest of the values that are counted."""
+    least = jnp.where(counted, values, jnp.inf).min(axis, initial=jnp.inf)
+    return jnp.stack([least, jnp.where(counted, values, -jnp.inf).max(axis, initial=-jnp.inf)])
