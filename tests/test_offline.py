@@ -142,6 +142,19 @@ def test_a_lucky_action_is_not_valued_on_its_luck():
     assert np.mean([x.shows_gain for x in runs]) <= 0.1
 
 
+def test_one_lucky_row_is_not_chased():
+    def clicks(shown, clicked):
+        rows = [(s, a, 0, s, shown[a] - clicked[a]) for s in "abcd" for a in (0, 1)]
+        rows += [(s, a, 1, s, clicked[a]) for s in "abcd" for a in (0, 1)]
+        return pd.DataFrame(rows, columns=[*COLUMNS[:4], "count"])
+
+    new = clicks([200, 1], [2, 0])
+    new.loc[1, "reward"] = 1
+    found = offline.fit(clicks([2000, 2000], [20, 16]), new, H, start="a")
+    assert set(found.policy.query("state == 'a'")["action"]) == {0}
+    assert found.value == pytest.approx(0.01 * H, rel=0.5)
+
+
 def test_an_interval_stays_within_what_an_episode_can_pay():
     rows = [(s, a, -1, "abc"[(i + a) % 3], False) for i, s in enumerate("abc") for a in range(2)]
     ring = log(*((2, *row) for row in rows), (2, "d", 0, 1000, "d", False))

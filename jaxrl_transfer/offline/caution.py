@@ -14,6 +14,8 @@ from jaxrl_transfer.offline.valuation import Course
 
 CONFIRMING_ROWS = 3
 """So many target rows confirm the shift that is believed at a pair."""
+RARE = 2.0
+"""Events are rare if one reward deviates by this many times as much as pairs' means do."""
 MOST_RATIO = 5.0
 """A target row speaks for at most this many times its share of a policy's steps."""
 SAMPLING, RESIDUAL, UNCONFIRMED = 1.15, 0.7, 0.3
@@ -36,13 +38,16 @@ class Residuals(NamedTuple):
 class Caution:
     """Attributes:
     hidden: What a rare reward that a pair has yet to show adds to the variance of its mean.
-    unconfirmed: How wrong the shared shift may be at each pair, in the same direction at all.
+    unconfirmed: How wrong each pair's reward may be, in the same direction at all of them.
     """
 
-    def __init__(self, model: Any, shared: np.ndarray, rows: Any, discount: float) -> None:
-        """From the counts, the rewards' `shared` shift, and the target's merged rows."""
-        visits, variance = (
-            np.asarray(x, float).swapaxes(-1, -2) for x in (model.visits, model.reward_variance)
+    def __init__(
+        self, model: Any, believed: np.ndarray, shared: np.ndarray, rows: Any, discount: float
+    ) -> None:
+        """From the counts, the `believed` rewards, their `shared` shift and the target's rows."""
+        visits, reward, variance, believed = (
+            np.asarray(x, float).swapaxes(-1, -2)
+            for x in (model.visits, model.reward, model.reward_variance, believed)
         )
         new, old = visits[0], visits[1:].sum(0)
         self.rows, self.discount, self.visits = rows, discount, new
@@ -57,6 +62,14 @@ class Caution:
         confirmed = confirmed if confirmed.size else np.zeros(1)
         beyond = np.abs(shared - np.clip(shared, confirmed.min(), confirmed.max()))
         self.unconfirmed = (confirmed.std() + beyond) / (1 + new)
+
+        # Where rare events drown the differences between pairs, one row or its absence can set a
+        # belief. A rise that rests on a row or two is then unconfirmed, and so is a clean record.
+        if old.any():
+            before = (visits * reward)[1:].sum(0) / old.clip(1e-30)
+            rare = of_action > RARE**2 * np.cov(before.ravel(), aweights=old.ravel(), ddof=0)
+            rise = np.maximum(believed - before - shared, 0) * (old > 0) * (new > 0)
+            self.unconfirmed += rare * (rise / np.maximum(new / 2, 1) + np.sqrt(self.hidden))
 
     def penalty(self, variance: np.ndarray, practice: Course) -> np.ndarray:
         """How much more doubtful each pair is than those of current practice, as a deviation.
@@ -92,7 +105,8 @@ class Caution:
     def trust(self, residuals: Residuals) -> float:
         """The share of a correction to make. Lucky rows made the plan: good news must be clear."""
         total, variance = (x.item() for x in self._sums([residuals.effect], [residuals.weight]))
-        return 1.0 if total <= 0 else max(1 - 4 * variance / total**2, 0)
+        ratio = variance / max(total**2, 1e-60)
+        return 1 / (1 + ratio / 2) if total <= 0 else max(1 - 4 * ratio, 0)
 
     def doubt(
         self, courses: Sequence[Course], residuals: Sequence[Residuals], draws: np.ndarray

@@ -63,7 +63,7 @@ class Estimation:
             (self.mean.rewards, valuation.shared_shift(self.posterior))
         )
         self.reach = question.reach(named.logs, believed[visits.any(0)])
-        self.caution = Caution(model, shared, parts[0], question.discount)
+        self.caution = Caution(model, believed, shared, parts[0], question.discount)
         penalty = self._best_penalty(np.broadcast_to(practice.policy, baseline.shape))
         best = self._plan(self.mean, self.counts.any(0), penalty)
         self.plan, policies = best.argmax(1), (best if given is None else given, baseline)
