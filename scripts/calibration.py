@@ -1,4 +1,4 @@
-"""Check `adaptive`'s stated uncertainty against the truth, over the cases of `shift-suite`."""
+"""Check `adaptive`'s stated uncertainty against the truth, on the stored runs of `shift-suite`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,33 +9,28 @@ import pandas as pd
 import typer
 from jax import Array
 
-from jaxrl_transfer.core import storage
-from jaxrl_transfer.core.runtime import cache_compiled_programs
+import jaxrl_transfer as jt
 from jaxrl_transfer.envs import shift
 from jaxrl_transfer.learners.adaptive import SURE
-from jaxrl_transfer.loop.rollout import Stream
-from jaxrl_transfer.loop.run import Run
-from jaxrl_transfer.sweep import document
-from jaxrl_transfer.sweep.api import prepared
-from jaxrl_transfer.sweep.scheduler import Scheduler
+from jaxrl_transfer.loop.rollout import Stream, stream_key
 
 LARGE_SHIFT, ENOUGH_VISITS = 0.5, 20
 
 
 @jax.jit
-def truth(run: Run) -> tuple[Array, Array]:
+def truth(task: jt.Task, seed: int) -> tuple[Array, Array]:
     """[M, T, S, A] each source's distance from the target, and whether it differs at all."""
-    target, sources = run.environments()
+    target, sources = task.build(stream_key(seed, Stream.TASK))
     distance = jax.vmap(shift.total_variation, (None, 0))(target, sources)
-    moved = jnp.abs(sources.mean_reward - target.mean_reward)
+    moved = jnp.abs(sources.mean_reward - target.mean_reward) / (1 + jnp.abs(target.mean_reward))
     return distance, jnp.maximum(distance, moved) > shift.ROUNDING
 
 
 @jax.jit
 def tally(
-    key: Array, learner: Any, state: Any, value: Array, distance: Array, differs: Array
+    learner: Any, state: Any, seed: int, value: float, distance: Array, differs: Array
 ) -> dict[str, Array]:
-    low, high = learner.value_interval(key, state)
+    low, high = learner.value_interval(jax.random.key(seed), state)
     flagged = state.posterior.changed > SURE
     plain = (distance >= LARGE_SHIFT) & (state.model.visits[0] >= ENOUGH_VISITS)
     return {
@@ -50,35 +45,20 @@ def tally(
 
 
 def main(
-    out: Annotated[Path, typer.Option(help="Runs that are stored here are reused.")] = Path(
-        "results/shift-suite"
-    ),
-    seeds: Annotated[int, typer.Option(min=1)] = 64,
-    episodes: Annotated[int, typer.Option(min=1)] = 500,
+    folder: Annotated[Path, typer.Argument(help="Of `shift-suite`.")] = Path("results/shift-suite"),
 ) -> None:
     """Print how often the 90% value interval holds, and how well changed pairs are found."""
-    cache_compiled_programs()
-    config = dict(document.read(document.locate("shift-suite")))
-    config |= {"learners": {"adaptive": {}}, "baseline": "adaptive"}
-    rows = []
-    with prepared(config, out, {"seeds": seeds, "episodes": episodes}) as sweep:
-        plan = sweep.plan
-        for cell in plan.cells:
-            cell.store.create(cell.cell.resolved, plan.machine.platform, cell.width)
-        Scheduler(plan, sweep.workers, lambda episodes: None).run()
-    # A new plan, because a plan lists the stored files when it is made.
-    with prepared(config, out, {"seeds": seeds, "episodes": episodes}) as sweep:
-        for cell in sweep.plan.cells:
-            templates = {}
-            for seed in range(seeds):
-                record, run = cell.store.load(seed, cell.checkpoints), cell.run.replace(seed=seed)
-                if record.capacity not in templates:
-                    start = jax.jit(Run.start, static_argnums=1)
-                    templates[record.capacity] = start.eval_shape(run, record.capacity)
-                state = storage.restore(templates[record.capacity], record.state).state
-                key, value = run.key(Stream.EVALUATION), record.scores["value"][-1]
-                counts = tally(key, run.learner, state, value, *truth(run))
-                rows.append(cell.cell.coordinates | jax.tree.map(int, counts))
+    # Each program runs for less time than optimising it would take.
+    jax.config.update("jax_disable_most_optimizations", True)
+    results, rows = jt.load_results(folder), []
+    last = results.curves.query("learner == 'adaptive' and episode == episode.max()")
+    for case, runs in last.groupby("case", sort=False, observed=True):
+        table = dict(results.description["config"]["cases"][case]["task"])
+        task = jt.make_task(table.pop("name"), **table)
+        for seed, value in zip(runs["seed"], runs["value"], strict=True):
+            agent = results.agent("adaptive", seed, case=case)
+            counts = tally(agent.learner, agent.state, seed, value, *truth(task, seed))
+            rows.append({"case": case} | jax.tree.map(int, counts))
 
     table = pd.DataFrame(rows).groupby("case", sort=False).sum()
     table.loc["all"] = table.sum()

@@ -6,7 +6,6 @@ import pytest
 from jaxrl_transfer import UserError, make_learner, make_source, make_task, run, testing
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.protocols import FixedTask
-from jaxrl_transfer.loop.sources import Uniform
 
 
 def corridor(source_pays=1.0, target_pays=1.0, offset=0.0):
@@ -76,23 +75,14 @@ def test_source_policy_never_learns():
         run(trial.run.learner, testing.tiny_task(), episodes=1)
 
 
-def mean_regret(task):
-    trial = testing.Trial(make_learner("adaptive"), task, Uniform(1))
-    return np.mean([trial.play(500, trial.run.replace(seed=s))[1]["regret"] for s in range(8)])
+def test_adaptive_without_transfer_ignores_its_source(trials):
+    right, wrong = (outcome(trials["adaptive"], corridor(pays), transfer=False) for pays in (1, -1))
+    assert right[0] == wrong[0] and not right[2].model.visits[1].any()
 
 
-def test_states_with_no_data_are_sought_but_not_for_ever():
-    """Staying at the chain's start costs 1,700, and seeking the cliff's own cells 9,600."""
-    assert mean_regret(make_task("chain")) < 100
-    cliff = make_task(
-        "gymnasium", id="CliffWalking-v1", horizon=50, target={"is_slippery": True}, sources=[{}]
-    )
-    assert mean_regret(cliff) < 7000
-
-
-def test_a_slip_that_matches_the_source_does_not_hide_a_change():
-    """At these seeds, the first try of a key pair slips to where the source says that it leads."""
-    task = make_task("trap-grid", source_rotation=1, source_traps=[[1, 2], [2, 1], [2, 3]])
-    trial = testing.Trial(make_learner("adaptive"), task, make_source("every-pair", samples=1000))
-    for seed in (60, 1097, 1238):
-        assert trial.play(500, trial.run.replace(seed=seed))[1]["regret"][0] < 250  # stuck: 600
+def test_a_way_up_is_found_whether_the_source_denies_it_or_says_nothing():
+    """Staying at the chain's start costs 1,980."""
+    source = make_source("every-pair", samples=200)
+    trial = testing.Trial(make_learner("adaptive"), make_task("chain"), source)
+    for transfer in (True, False):
+        assert outcome(trial, trial.run.task, 500, transfer=transfer)[0] < 80

@@ -1,4 +1,4 @@
-"""The tasks that the shift suite adds."""
+"""The tasks that the shift suite adds, and its learners on them, compiled as users get them."""
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxrl_transfer import UserError, make_task
+from jaxrl_transfer import UserError, make_learner, make_source, make_task, testing
 
+OPTIMISED = True
 TRAPS = [[1, 2], [2, 1], [2, 3]]
 
 
@@ -51,3 +52,58 @@ def test_the_grids_prize_moves_and_its_actions_rotate():
 def test_impossible_settings_are_refused(name, table):
     with pytest.raises(UserError):
         make_task(name, **table)
+
+
+def test_random_mdp_shifts_the_targets_rewards_alone():
+    target, sources = built(
+        "random-mdp", redrawn=0.0, reward_offset=-10.0, common_shift=5.0, action_shift=0.3
+    )
+    shift = (target.reward - sources.reward[0])[0, :, :, 0]
+    assert np.ptp(shift, axis=0).max() < 1e-5 and np.ptp(shift[0]) > 0.1 and 4 < shift.mean() < 6
+    assert sources.reward.min() >= -10 and sources.reward.max() <= -9
+
+
+@pytest.mark.parametrize(("demand", "price"), [(7.0, 9.0), (40.0, 8.0)])
+def test_inventory_has_the_value_of_its_definition(demand, price):
+    stock, order, wanted = np.indices((21, 11, 150))
+    shelf = np.minimum(stock + order, 20)
+    sold = np.minimum(shelf, wanted)
+    reward = price * sold - 3 * order - 4 * (order > 0) - 0.5 * (shelf - sold) - 2 * (wanted - sold)
+    values = np.zeros(21)
+    for _ in range(12):
+        values = (stats.poisson.pmf(wanted, demand) * (reward + values[shelf - sold])).sum(2).max(1)
+    target, _ = jax.tree.map(jnp.asarray, built("inventory", demand=demand, price=price))
+    assert jax.jit(type(target).optimal_value)(target) == pytest.approx(values[0], abs=0.05)
+
+
+@pytest.fixture(scope="module")
+def regret():
+    task, trials = make_task("random-mdp", states=12, horizon=8), {}
+
+    def mean_regret(name, transfer=None, **changes):
+        if name not in trials:
+            trials[name] = testing.Trial(
+                make_learner(name), task, make_source("every-pair", samples=50)
+            )
+        run = trials[name].run.replace(task=task.replace(**changes))
+        if transfer is not None:
+            run = run.replace(learner=run.learner.replace(transfer=transfer))
+        runs = [trials[name].play(100, run.replace(seed=seed)) for seed in range(24)]
+        return np.mean([scores["regret"] for _, scores in runs])
+
+    return mean_regret
+
+
+@pytest.mark.parametrize("name", ["adaptive", "psrl", "ucbvi", "source-policy"])
+def test_costs_far_from_zero_change_no_regret(regret, name):
+    assert regret(name, reward_offset=-1000.0) == pytest.approx(regret(name), rel=0.15)
+
+
+@pytest.mark.parametrize("shift", [{"common_shift": -30.0}, {"action_shift": 0.3}])
+def test_a_source_that_is_right_up_to_a_shared_shift_halves_the_regret(regret, shift):
+    helped, alone = (regret("adaptive", x, redrawn=0.0, **shift) for x in (True, False))
+    assert helped < 0.45 * alone
+
+
+def test_a_useless_source_costs_little(regret):
+    assert regret("adaptive", redrawn=1.0) < 1.25 * regret("adaptive", False, redrawn=1.0)

@@ -81,7 +81,10 @@ class Adaptive(TabularLearner):
         return AdaptiveState.of(state, posterior, self._explore(key, state, posterior))
 
     def add_sources(self, state: AdaptiveState, sources: Transitions) -> AdaptiveState:
-        return state.replace(model=state.model.add_sources(self._heeded(sources)))
+        sources, prior = self._heeded(sources), state.beliefs.prior
+        many = sources.weight.sum(dtype=float) > 0.1 * state.model.visits[1:].sum(dtype=float)
+        beliefs = state.beliefs.replace(prior=prior.outdated_if(many))
+        return state.replace(model=state.model.add_sources(sources), beliefs=beliefs)
 
     def _heeded(self, sources: Transitions) -> Transitions:
         return sources.replace(weight=jnp.where(self.transfer, sources.weight, 0))

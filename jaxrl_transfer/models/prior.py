@@ -119,6 +119,10 @@ class Prior(PyTree):
         """Whether rewards have come that are of another size than those it was fitted to."""
         return _extent(model) > 4 * self.extent + ROUNDING * jnp.abs(self.level)
 
+    def outdated_if(self, flag: Array) -> Self:
+        """One that any model has outgrown, where `flag` holds."""
+        return self.replace(extent=jnp.where(flag, -1e30, self.extent))
+
     def refitted(self, model: EmpiricalModel, values: Array, probability: Array) -> Self:
         """Fitted further, to a probe of `values` [T, S] and a `Mixture`'s `probability`."""
         sets = DataSets.of(model, self.reliability)
