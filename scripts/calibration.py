@@ -46,12 +46,14 @@ def tally(
 
 def main(
     folder: Annotated[Path, typer.Argument(help="Of `shift-suite`.")] = Path("results/shift-suite"),
+    cases: Annotated[str, typer.Option(help="A regular expression for the cases' names.")] = ".*",
 ) -> None:
     """Print how often the 90% value interval holds, and how well changed pairs are found."""
     # Each program runs for less time than optimising it would take.
     jax.config.update("jax_disable_most_optimizations", True)
     results, rows = jt.load_results(folder), []
     last = results.curves.query("learner == 'adaptive' and episode == episode.max()")
+    last = last[last["case"].astype(str).str.fullmatch(cases)]
     for case, runs in last.groupby("case", sort=False, observed=True):
         table = dict(results.description["config"]["cases"][case]["task"])
         task = jt.make_task(table.pop("name"), **table)
