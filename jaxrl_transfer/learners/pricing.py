@@ -104,6 +104,9 @@ def _limited(square: Array, most: Array) -> Array:
 def _greatest_reward(posterior: Mixture, spec: Spec) -> Array:
     model, prior = posterior.model, posterior.prior
     if spec.reward_bounds is None:
-        return jnp.where(model.visits > 0, model.reward, prior.level).max() + MARGIN * prior.spread
+        # Where rewards have fallen in common, a source's greatest has fallen with them.
+        fall = jnp.minimum(posterior.reward_shift.mean((1, 2, 3), keepdims=True), 0)
+        rewards = model.reward.at[1:].add(fall)
+        return jnp.where(model.visits > 0, rewards, prior.level).max() + MARGIN * prior.spread
     # A little above the bound, so that an untried pair beats one that is known to pay it.
     return spec.reward_bounds[1] + 0.01 * prior.spread
