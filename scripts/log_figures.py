@@ -21,6 +21,8 @@ from jaxrl_transfer.core.protocols import FixedTask
 from jaxrl_transfer.envs.shift import shifted_set
 from jaxrl_transfer.sweep.document import PRESETS
 
+ONLY_BY_NAME = "thin", "lake-holes", "taxi", "large-5", "large-100"
+"""The first would repeat another case here, and the rest are slow."""
 FORMAT = {"float_format": "{:.3g}".format, "col_space": 9}
 
 
@@ -138,8 +140,7 @@ def cases(names):
         "rare-clicks": (adverts(rates * np.where(rates > 0.01, 0.3, 1)), [adverts(rates)]),
     }
     suite = tomllib.loads(PRESETS["shift-suite"].read_text("utf-8"))["cases"]
-    # A case that differs only in how its source data is collected would be a repeat here.
-    for name in names or [*(x for x in suite if "source" not in suite[x]), *own]:
+    for name in names or [*(x for x in suite if x not in ONLY_BY_NAME), *own]:
         if name in own:
             yield name, *own[name]
             continue
@@ -261,7 +262,9 @@ if __name__ == "__main__":
     parser.add_argument("figure", choices=["shift", "decisions", "states", "rows"])
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--cases", nargs="+", help="Of `decisions`; by default, all.")
+    parser.add_argument(
+        "--cases", nargs="+", help="Of `decisions`; by default, all the small ones."
+    )
     options = parser.parse_args()
     tune_cpu()
     match options.figure:

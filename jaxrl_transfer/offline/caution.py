@@ -1,8 +1,8 @@
 """Checks on the posterior against the rows themselves, for a decision that gets no second try.
 
 A learner that errs soon finds out. A plan made from logs does not, and it seeks out whatever the
-posterior gets wrong. Tables over pairs are [T, A, S]. The constants were set on seeds from 1000 of
-`scripts/log_figures.py decisions`.
+posterior gets wrong. Tables over pairs are [T, A, S]. `scripts/log_figures.py decisions` measures
+what these checks and their constants are worth.
 """
 
 from collections.abc import Sequence
