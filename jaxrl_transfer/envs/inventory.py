@@ -38,9 +38,8 @@ class Inventory(Task):
         offered = np.minimum(stock + order, self.shelf)
         sold = np.minimum(offered, wanted)
         # The last outcome stands for every demand that would empty a full shelf, by their mean.
-        tail, longer_tail = (
-            gammainc(max(least, 1e-9), demand) for least in self.shelf - np.arange(2)
-        )
+        tail = gammainc(self.shelf, demand)
+        longer_tail = tail + poisson.pmf(self.shelf - 1, demand)
         last = wanted == self.shelf
         probability = jnp.where(last, tail, poisson.pmf(wanted, demand))
         wanted_in_tail = jnp.maximum(demand * longer_tail / jnp.maximum(tail, 1e-30), self.shelf)

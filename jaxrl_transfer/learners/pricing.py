@@ -49,7 +49,7 @@ def priced_plan(
     # To learn as much again takes as many visits again, so N is shared among those.
     thin, steps = 1 / (visits + 1), visits.sum().clip(1)
     uses = (episodes + LIFETIME) * thin
-    sampling = SAMPLING * optimism * jnp.log1p(uses * steps / episodes.clip(1) / states)
+    sampling = jnp.log1p(uses * steps / episodes.clip(1) / states) * (SAMPLING * optimism)
     uses *= optimism**2
     # Pairs that have held say little of one that the policy avoids, so some doubt always remains.
     unlike_its_data = doubt.unseen + 2 / patience * thin**2

@@ -100,7 +100,7 @@ class Prior(PyTree):
         stages, states, _ = pairs = model.edges.pairs
         reliability = jnp.ones(len(model.visits) - 1)
         guides = len(reliability) + (len(reliability) != 1)
-        variance = np.float32([[1, 1], *[[0.1, 0.1]] * guides])
+        variance = np.array([[1, 1], *[[0.1, 0.1]] * guides], np.float32)
         return cls(
             *_reward_units(model),
             concentration=jnp.float32(USUAL_CONCENTRATION),
