@@ -65,7 +65,7 @@ class Estimation:
         self.reach = question.reach(named.logs, believed[visits.any(0)])
         self.caution = Caution(model, believed, shared, parts[0], question.discount)
         penalty = self._best_penalty(np.broadcast_to(practice.policy, baseline.shape))
-        best = self._plan(self.mean, self.counts.any(0), penalty)
+        best = self._plan(self.mean, np.asarray(self.counts.any(0)), penalty)
         self.plan, policies = best.argmax(1), (best if given is None else given, baseline)
         self.courses = [self._follow(self.mean, policy) for policy in policies]
 
@@ -76,7 +76,7 @@ class Estimation:
         self._check(policies, draws.values.astype(float))
 
         # A given policy that is the plan of these very logs is flattered by them just as much.
-        taken = self.courses[0].visits * self.counts.any((0, 2))[:, None]
+        taken = self.courses[0].visits * np.expand_dims(self.counts.any((0, 2)), 1)
         if (taken * best).sum() >= 0.999 * taken.sum():
             most = MOST_OPTIMISM * (draws.values[:, 0] @ self.start).std()
             found = self._optimism(best, penalty)
