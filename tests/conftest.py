@@ -18,6 +18,26 @@ def pytest_configure(config):
     from jaxrl_transfer import tune_cpu  # JAX reads the variable when it is imported
 
     tune_cpu()
+    use_quicker_emitters()
+
+
+def use_quicker_emitters():
+    """Where JAX still has them, its older emitters halve the time of an unoptimised compile."""
+    import jax
+    from jax._src import compiler
+
+    older, usual = {"xla_cpu_use_fusion_emitters": False}, compiler.get_compile_options
+    try:
+        jax.jit(lambda: 0).lower().compile(older)
+    except jax.errors.JaxRuntimeError:
+        return
+
+    def options(*arguments, env_option_overrides=None, **more):
+        if jax.config.read("jax_disable_most_optimizations"):
+            env_option_overrides = older | (env_option_overrides or {})
+        return usual(*arguments, env_option_overrides=env_option_overrides, **more)
+
+    compiler.get_compile_options = options
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -4,6 +4,7 @@ import re
 import tomllib
 from pathlib import Path
 
+import jax
 import pytest
 
 from jaxrl_transfer.core import settings
@@ -26,8 +27,11 @@ def cells(table):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    if page.name == "sim-to-real.md":  # its planning takes longer than optimising does
+        jax.config.update("jax_disable_most_optimizations", False)
+        request.addfinalizer(lambda: jax.config.update("jax_disable_most_optimizations", True))
     namespace = {"__name__": "__main__"}
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), namespace)

@@ -228,8 +228,8 @@ class Residual(Learner):
         mass = (1 - OWN_STARTS) * rows.weight / rows.weight.sum().clip(1)
         mass = jnp.cumsum(mass + OWN_STARTS * own / own.sum().clip(1))
         picks = jnp.searchsorted(mass, sampling.uniforms(start_key, (STARTS,))(0) * mass[-1])
-        rounds = min(2 * state.spec.horizon, 100) if self.rounds is None else self.rounds
-        rounds = jnp.ceil(effort * rounds).astype(jnp.int32)
+        full = min(2 * state.spec.horizon, 100) if self.rounds is None else self.rounds
+        rounds = jnp.ceil(effort * full).astype(jnp.int32)
         starts = rows.obs[picks].T, picks < self.memory
         return state.replace(values=planner.improve(plan_key, state.values, *starts, rounds))
 

@@ -84,7 +84,8 @@ def link_rows(
     if table.has("episode"):
         episode, name = _take_ids(table)
         label = lambda row: f"episode {name(episode[row])}"  # noqa: E731
-        keys: Any = times or [0 if step is None else step]
+        position: Any = 0 if step is None else step
+        keys = times or [position]
         orders = [np.argsort(episode.astype(np.int64) << 31 | x, kind="stable") for x in keys]
     else:
         orders = [np.argsort(x, kind="stable") for x in times] or [np.arange(table.rows)]

@@ -76,7 +76,8 @@ def _walk(env: Env, keys: Array, steps: Array, choose: Policy) -> tuple[Array, .
         state, next_obs, reward, terminated = env.step(key, state, action, h)
         return (state, next_obs), (obs, action, reward, next_obs, jnp.asarray(terminated, bool))
 
-    return jax.lax.scan(step, tuple(env.reset(keys[0])), (keys[1:], steps))[1]
+    state, obs = env.reset(keys[0])
+    return jax.lax.scan(step, (state, obs), (keys[1:], steps))[1]
 
 
 def _walk_edges(mdp: TabularMDP, keys: Array, steps: Array, choose: Policy) -> tuple[Array, ...]:

@@ -179,11 +179,11 @@ class Planner(PyTree):
         # Hope stops at the best reward known, or the policy would sit in any untried spot.
         hope = self.curiosity * self._reward_unit * (doubt + UNTRIED * untried)
         reward = jnp.stack([outcome.reward, frame.plausible(outcome.reward + hope)], 1)
-        extra = jnp.stack([-self.caution * unknown, self.curiosity * unknown], 1)
+        extra = jnp.stack([-unknown * self.caution, self.curiosity * unknown], 1)
         reward = self._reward(reward, outcome.ended[:, None]) + (1 - self.discount) * extra
         carried = self.discount * ~outcome.ended[:-1, None]
 
-        def back(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        def back(later: Array, row: Any) -> tuple[Array, Array]:
             error = row[0] + TRACE * row[1] * later
             return error, error
 
@@ -207,7 +207,7 @@ class Planner(PyTree):
         ends = world.ending_chance(jnp.tile(points, actions), action, jnp.hstack(reached))
         ends = ends.reshape(actions, count)
         reward = world.frame.plausible(outputs[:, -1] + ends * world.ending_reward())
-        return Lookahead(reached, self._reward(reward, ends), self.discount * (1 - ends))
+        return Lookahead(reached, self._reward(reward, ends), (1 - ends) * self.discount)
 
     def _reward(self, reward: Array, ended: Array) -> Array:
         """In units where the mean reward for ever is worth 0, and a typical one about 1.

@@ -83,9 +83,9 @@ class Regression(Approximator):
         chosen = landmarks.choose(choice_key, scaled, pilot.weight > 0, count)
         moves = _length_moves(len(self.lengths))
         trials = jnp.ceil(effort * len(moves) / 2).astype(jnp.int32)
-        first = jnp.where(effort < 1, sampling.bits(search_key, ()) % len(moves), 0).astype(
-            jnp.int32
-        )
+        first = jnp.where(
+            jnp.less(effort, 1), sampling.bits(search_key, ()) % len(moves), 0
+        ).astype(jnp.int32)
         shape = *self.gains.shape[1::-1], sum(self._sizes) + self.gains.shape[-1]
         draws, guess = sampling.normal(sampling.uniforms(draw_key, shape)(0)), self.noise**2
         posterior = jax.vmap(_posterior, (None, None, None, 0, 0, 0, 0, 0))

@@ -4,7 +4,7 @@ States are columns [d, N] in the task's own units. The K = d + 1 outputs are the
 coordinate, then the reward.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jaxrl_transfer.ops import sampling
 from jaxrl_transfer.ops.lanes import when
 from jaxrl_transfer.ops.linear_algebra import matmul
 
-MEAN = np.zeros(1, np.int32)
+MEAN: Any = np.zeros(1, np.int32)
 """As `draws`, the posterior mean alone."""
 
 

@@ -101,7 +101,7 @@ def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
     return jax.lax.cond(any_lane(flag), selected, lambda: otherwise)
 
 
-def unbatched_on_cpu(factorise: Callable[[Array], T], matrix: Array) -> T:
+def unbatched_on_cpu(factorise: Callable[[Any], T], matrix: Any) -> T:
     """`factorise(matrix)`, which a CPU runs one lane at a time under any `vmap`.
 
     jaxlib 0.10 shares a batch of LAPACK calls among its threads and blocks one to wait for them.
