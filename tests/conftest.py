@@ -32,10 +32,10 @@ def use_quicker_emitters():
     except jax.errors.JaxRuntimeError:
         return
 
-    def options(*arguments, env_option_overrides=None, **more):
+    def options(*arguments, env_options_overrides=None, **more):
         if jax.config.read("jax_disable_most_optimizations"):
-            env_option_overrides = older | (env_option_overrides or {})
-        return usual(*arguments, env_option_overrides=env_option_overrides, **more)
+            env_options_overrides = older | (env_options_overrides or {})
+        return usual(*arguments, env_options_overrides=env_options_overrides, **more)
 
     compiler.get_compile_options = options
 

@@ -94,6 +94,17 @@ def test_same_means_that_a_doubled_failure_rate_is_ruled_out():
     assert set(steady["verdict"]) == {"same"} and not steady.attrs["shared"]
 
 
+@pytest.mark.parametrize("offset", [0, -1000])
+def test_a_failure_that_shows_only_in_the_reward_counts_too(offset):
+    def failing(failures, rows):
+        table = sites(np.random.default_rng(0), 0, rows, deviation=0)
+        return table.assign(reward=offset - 100 * (np.arange(len(table)) % rows < failures))
+
+    for old, new in (((5, 500), (4, 200)), ((50, 5000), (10, 500))):
+        assert "same" not in set(offline.shift(failing(*old), failing(*new))["verdict"])
+    assert set(offline.shift(failing(200, 20_000), failing(200, 20_000))["verdict"]) == {"same"}
+
+
 def test_shift_leads_with_what_moved_in_common_from_each_source():
     rng, means = np.random.default_rng(0), np.array([100, 90]) + 5 * np.arange(4)[:, None]
     sources = [sites(rng, means + x, 200, 0.1) for x in (30, 0, np.array([0, -8]))]

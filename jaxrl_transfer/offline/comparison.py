@@ -14,7 +14,7 @@ from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.offline import shared, valuation
 from jaxrl_transfer.offline.effects import vector_shifts
 from jaxrl_transfer.offline.named import NamedLogs
-from jaxrl_transfer.offline.outcomes import Outcomes
+from jaxrl_transfer.offline.outcomes import Outcomes, rare_payments_may_differ
 from jaxrl_transfer.offline.question import verdicts
 from jaxrl_transfer.offline.reading import read_logs
 from jaxrl_transfer.offline.tally import Tally
@@ -62,7 +62,7 @@ def _finite_shifts(logs: list[Log], exact_names: bool) -> list[tuple[pd.DataFram
     spec = named.spec(HORIZON).replace(features=named.features)
     target, *sources = named.rows(spec)
     found = []
-    for source in sources:
+    for log, source in zip(named.logs[1:], sources, strict=True):
         # Counts keep one kind of ending, but to end in another state is a change too.
         moves = [
             x.replace(terminated=x.terminated & named.can_act[x.next_obs]) for x in (target, source)
@@ -70,6 +70,8 @@ def _finite_shifts(logs: list[Log], exact_names: bool) -> list[tuple[pd.DataFram
         posterior = valuation.believe(Tally(moves, spec.table_shape).model(), spec)
         changed, alone, shift, draws = jax.device_get(_changes(posterior))
         outcomes = Outcomes(target, source, *spec.table_shape[1:])
+        payments = [(named.pair_numbers(x), x.reward, x.weight) for x in (named.logs[0], log)]
+        same = outcomes.rule_out_change() & ~rare_payments_may_differ(outcomes, payments)
         changed, alone = (
             np.where(outcomes.compared, x.ravel(), 0.5).round(4) for x in (changed, alone)
         )
@@ -80,7 +82,7 @@ def _finite_shifts(logs: list[Log], exact_names: bool) -> list[tuple[pd.DataFram
             target_count=new,
             distance=outcomes.distance(),
             p_changed=changed,
-            verdict=verdicts(changed, outcomes.rule_out_change()),
+            verdict=verdicts(changed, same),
             source_reward=rewards[1],
             target_reward=rewards[0],
             p_alone=alone,

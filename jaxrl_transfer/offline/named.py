@@ -56,6 +56,11 @@ class NamedLogs:
         """Each row's place in `self.states`, given a column of a log."""
         return self.states.get_indexer(states.categories)[states.codes]
 
+    def pair_numbers(self, log: Log) -> np.ndarray:
+        """Each row's place among the pairs."""
+        action = self.actions.get_indexer(log.action.categories)[log.action.codes]
+        return self.numbers(log.state) * len(self.actions) + action
+
     def tally(self, log: Log, column: str = "state", rows: np.ndarray | None = None) -> np.ndarray:
         """[S] how many visits, among these rows of a log, have each state in this column."""
         cells, weight = getattr(log, column), log.weight

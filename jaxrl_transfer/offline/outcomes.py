@@ -1,5 +1,6 @@
 """Two logs' counts side by side: how far each pair moved, and what change they rule out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ RARE, UNSEEN = 0.01, 0.05
 """Outcomes rarer than the first are judged together. A new one matters from the second on."""
 MOST_DEVIATIONS = 0.5
 """A change in a mean reward matters from this many deviations, or if it doubles or halves it."""
+OUTLYING, MOST_OUTLYING_SHARE = 2.0, 0.6
+"""Rewards this many deviations out are events if they make this share of the variance."""
 SURE = 1.645
 """Standard errors within which a change is ruled out with 95% confidence."""
 
@@ -81,6 +84,25 @@ class Outcomes:
         rarely = size > 3 * np.sqrt(variance / visits.max(0))
         limit = np.minimum(MOST_DEVIATIONS * np.sqrt(variance), np.where(rarely, size / 2, np.inf))
         return self.compared & ~open_ & (most <= limit + 1e-6 * size)
+
+
+def rare_payments_may_differ(
+    outcomes: Outcomes, logs: Sequence[tuple[Any, Any, Any]]
+) -> np.ndarray:
+    """[P] where a few outlying rewards make most of the variance, whether their rate may matter.
+
+    Args:
+        logs: The pair, reward and weight of each row of the target, and of the source.
+    """
+    _, mean, variance = group_moments(outcomes.visits, outcomes.reward, outcomes.variance)
+    counts, carried = [], np.zeros(outcomes.pairs)
+    for pair, reward, weight in logs:
+        squares = (reward - mean[pair]) ** 2
+        outlying = (squares > OUTLYING**2 * variance[pair]) * (1.0 if weight is None else weight)
+        counts.append(np.bincount(pair, outlying, outcomes.pairs))
+        carried += np.bincount(pair, outlying * squares, outcomes.pairs)
+    rare = carried > MOST_OUTLYING_SHARE * variance * outcomes.visits.sum(0)
+    return rare & _may_matter(np.stack(counts), outcomes.visits.clip(1))
 
 
 def _may_matter(counts: np.ndarray, visits: np.ndarray) -> np.ndarray:
