@@ -24,14 +24,15 @@ def tune_cpu() -> None:
 
 
 @functools.cache
-def compiler_options(platform: str = "cpu") -> dict[str, str | bool]:
+def compiler_options(platform: str = "cpu") -> dict[str, str | int]:
     """What the package's own programs are compiled with."""
     if platform != "cpu":
         # Every sum in a fixed order, and no kernel chosen by timing it, so that runs repeat.
         return {"xla_gpu_deterministic_ops": True}
     # Leave only matrix products to YNNPACK, whose sums over short axes are many times slower.
-    options: dict[str, str | bool] = {
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    options: dict[str, str | int] = {
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors
     }
     try:
         jax.jit(lambda: 0).lower().compile(options)

@@ -100,28 +100,37 @@ class EmpiricalModel(PyTree):
                 0
             ]
         model, pair, edge = self._locate(0, episode)
-        # Each row gets the moments of all the rows at its pair, and the first of them writes.
-        number = jnp.ravel_multi_index(pair[1:], self.edges.pairs, "clip")
-        same, row = number[:, None] == number, jnp.arange(length, dtype=jnp.int32)
-        weight = jnp.where(same, episode.weight[:, None], 0)
-        # The others point past the last data set, each to a place of its own, and are dropped.
-        writer = jnp.where((same & (row[:, None] < row)).any(0), len(self.visits) + row, 0)
-        added, mean, variance = group_moments(
-            weight, episode.reward[:, None], episode.reward_variance[:, None]
-        )
-        share = added / jnp.maximum(self.visits[pair] + added, 1)
-        held = self.reward[pair], self.reward_variance[pair]
-        moments = merge_moments(*held, mean, variance, share)
 
         def write(model: Self, rows: Any) -> Self:
-            pair, edge, row, writer, (mean, variance) = rows
+            """Count the rows, and merge each one's group of rewards into data set `writer`."""
+            pair, edge, row, writer, (added, mean, variance) = rows
+            model = model._count(pair, edge, row)
+            share = added / jnp.maximum(model.visits[pair], 1)
+            held = model.reward[pair], model.reward_variance[pair]
+            mean, variance = merge_moments(*held, mean, variance, share)
             at, once = (writer, *pair[1:]), dict[str, Any](mode="drop", unique_indices=True)
-            return model._count(pair, edge, row).replace(
+            return model.replace(
                 reward=model.reward.at[at].set(mean, **once),
                 reward_variance=model.reward_variance.at[at].set(variance, **once),
             )
 
-        return write_rows(write, model, (pair, edge, episode, writer, moments))
+        def row_by_row() -> Self:
+            own = episode.weight, episode.reward, episode.reward_variance
+            return write_rows(write, model, (pair, edge, episode, pair[0], own))
+
+        def at_once() -> Self:
+            # Each row gets the moments of all the rows at its pair, and the first of them writes.
+            number = jnp.ravel_multi_index(pair[1:], self.edges.pairs, "clip")
+            same, row = number[:, None] == number, jnp.arange(length, dtype=jnp.int32)
+            weight = jnp.where(same, episode.weight[:, None], 0)
+            groups = group_moments(
+                weight, episode.reward[:, None], episode.reward_variance[:, None]
+            )
+            # The others point past the last data set, each to a place of its own, and are dropped.
+            writer = jnp.where((same & (row[:, None] < row)).any(0), len(self.visits) + row, 0)
+            return write(model, (pair, edge, episode, writer, groups))
+
+        return by_device(cpu=row_by_row, accelerator=at_once)
 
     def add_sources(self, sources: Transitions) -> Self:
         """Count source rows [M, N]."""

@@ -39,6 +39,16 @@ def settled(values: T) -> T:
     return by_device(values, cpu=lambda x: x, accelerator=jax.lax.optimization_barrier)
 
 
+def together(*rows: Array) -> tuple[Array, ...]:
+    """Arrays of one shape and type, which an accelerator then computes in one kernel."""
+
+    def stacked(*rows: Array) -> tuple[Array, ...]:
+        table = jax.lax.optimization_barrier(jnp.stack(rows))
+        return tuple(table[index] for index in range(len(rows)))
+
+    return by_device(*rows, cpu=lambda *rows: rows, accelerator=stacked)
+
+
 def write_rows(write: Callable[[T, Any], T], tables: T, rows: Any) -> T:
     """`write(tables, rows)`, for indexed writes whose order does not matter.
 

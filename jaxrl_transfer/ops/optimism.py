@@ -4,13 +4,14 @@ import math
 from typing import NamedTuple
 
 import chex
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer.ops.edges import DenseEdges, Dynamics, SparseEdges
-from jaxrl_transfer.ops.lanes import settled
-from jaxrl_transfer.ops.planning import greedy, next_moments, scan_stages, tie_order
+from jaxrl_transfer.ops.lanes import settled, together
+from jaxrl_transfer.ops.planning import greedy, over_actions, next_moments, scan_stages, tie_order
 
 
 class Uncertainty(NamedTuple):
@@ -27,9 +28,13 @@ class Bounds(NamedTuple):
     start_gap: Array  # [S] G at the first step, under the policy
 
 
+@jax.custom_jvp
 def square_root(variance: Array) -> Array:
-    """The root, whose gradient at 0 is 0 and not infinite: a certain move has no variance."""
-    return jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
+    """The root, whose slope at 0 is 0 and not infinite: a certain move has no variance."""
+    return jnp.sqrt(variance)
+
+
+square_root.defjvps(lambda change, root, _: change * (root > 0) / jnp.where(root > 0, 2 * root, 1))
 
 
 def confidence_rates(counts: Array, horizon: int, delta: ArrayLike) -> tuple[Array, Array]:
@@ -99,9 +104,9 @@ def value_bounds(
     linear = jnp.where(counts > 0, scale * horizon * (cap - floor) * rate1, jnp.inf)
 
     def backup(
-        following: Array, h: Array, reward: Array, ended: Array, *rates: Array
-    ) -> tuple[Array, tuple[Array, ...]]:
-        v_upper, v_lower, next_gap = following[0], following[1], following[2]
+        following: tuple[Array, ...], h: Array, reward: Array, ended: Array, *rates: Array
+    ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+        v_upper, v_lower, next_gap = following
         linear, root_rate = rates
         upper, variance = next_moments(dynamics, h, v_upper, ended)
         lower, root = dynamics.expect(h, v_lower), square_root(variance) * root_rate
@@ -114,10 +119,12 @@ def value_bounds(
 
         q_upper, q_lower, gap = settled((q_upper, q_lower, gap))
         v_upper, action, chosen = greedy(q_upper, order)
-        values = jnp.stack([v_upper, order.best(q_lower), order.best(jnp.where(chosen, gap, 0))])
+        values = together(
+            v_upper, order.best(q_lower), over_actions(jnp.add, jnp.where(chosen, gap, 0))
+        )
         return values, (q_upper.T, q_lower.T, gap.T, action)
 
-    last = jnp.zeros((3, order.rank.shape[1]))
+    last = (jnp.zeros(order.rank.shape[1]),) * 3
     tables = rewards, dynamics.ended, linear, jnp.sqrt(rate2) * scale
     first, (q_upper, q_lower, gap, policy) = scan_stages(backup, last, dynamics, horizon, *tables)
     return Bounds(q_upper, q_lower, gap, policy, first[2])

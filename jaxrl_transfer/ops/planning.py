@@ -115,7 +115,9 @@ class Order(NamedTuple):
 
     def best(self, q: Array) -> Array:
         """[S] the greatest allowed entry of `q` [A, S]."""
-        return _greatest(q if self.allowed is None else jnp.where(self.allowed, q, -jnp.inf))
+        return over_actions(
+            jnp.maximum, q if self.allowed is None else jnp.where(self.allowed, q, -jnp.inf)
+        )
 
     def shuffled(self, h: Array) -> "Order":
         """Another order for each step."""
@@ -151,14 +153,17 @@ def greedy(q: Array, order: Order) -> tuple[Array, Array, Array]:
     rank = jnp.where(q >= best, order.rank, ~shortfall & ~low | order.rank & low)
     if order.allowed is not None:
         rank = jnp.where(order.allowed, rank, jnp.iinfo(jnp.int32).min)
-    action = _greatest(rank) & low
+    action = over_actions(jnp.maximum, rank) & low
     return best, action, jnp.arange(len(q))[:, None] == action
 
 
-def _greatest(by_action: Array) -> Array:
-    """The maximum over axis 0. XLA fuses a few whole-row operations, and not a reduction."""
-    few = len(by_action) <= FEW_ACTIONS
-    return functools.reduce(jnp.maximum, by_action) if few else by_action.max(0)
+def over_actions(combine: Any, table: Array) -> Array:
+    """Reduce axis 0 by a ufunc. An accelerator fuses whole-row operations, not a reduction."""
+    if len(table) > FEW_ACTIONS:
+        return combine.reduce(table)
+    return lanes.by_device(
+        table, cpu=combine.reduce, accelerator=functools.partial(functools.reduce, combine)
+    )
 
 
 def _action_bits(by_action: Array) -> int:

@@ -6,12 +6,18 @@ Lengthening an array's last axis leaves its earlier draws as they were.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+
+from jaxrl_transfer.ops.lanes import by_device
+
+LAST_PROPOSAL = 5
+"""The number of the uniform draws behind a gamma draw's third proposal."""
 
 _GOLDEN = np.uint32(0x9E3779B9)
 
@@ -43,24 +49,29 @@ def normal(uniform: Array) -> Array:
 def gamma(key: Array, concentration: Array) -> Array:
     """Gamma draws by Marsaglia and Tsang's rejection method. A concentration of 0 gives 0.
 
-    It makes three proposals and takes the last untested, since a loop of unknown length would stall
-    a GPU. Under 1 in 400 draws gets that far, so the law is within 1e-4 in total variation.
+    It makes three proposals at most, since a loop of unknown length would stall a GPU. At worst 1
+    draw in 8,000 rejects them all, and gets a value near the mean.
     """
     uniform = uniforms(key, concentration.shape)
     # The method needs a concentration of 1 or more, and Gamma(a) is Gamma(a + 1) U^(1 / a).
     small = concentration < 1
     d = concentration + small - 1 / 3
 
-    def proposal(number: int) -> Array:
-        return normal(uniform(number)) * jax.lax.rsqrt(9 * d)
-
-    step = proposal(5)
-    for number in (3, 1):
-        earlier = proposal(number)
+    def propose(carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        number, draw = carry
+        step = normal(uniform(number)) * jax.lax.rsqrt(9 * d)
         # A step below -1 fails through its NaN. A test of its own stops XLA from vectorising.
-        accepted = jnp.log(uniform(number + 1)) < 3 * d * _log1p_tail(earlier)
-        step = jnp.where(accepted, earlier, step)
-    draw = d * jnp.abs(1 + step) ** 3
+        accepted = jnp.log(uniform(number + 1)) < 3 * d * _log1p_tail(step)
+        return number + 2, jnp.where((draw < 0) & accepted, d * (1 + step) ** 3, draw)
+
+    first = jnp.uint32(1), jnp.where(concentration > 0, -1, jnp.abs(concentration))
+    _, draw = by_device(
+        cpu=lambda: jax.lax.while_loop(
+            lambda carry: (carry[0] <= LAST_PROPOSAL) & (carry[1] < 0).any(), propose, first
+        ),
+        accelerator=lambda: propose(propose(propose(first))),
+    )
+    draw = jnp.where(draw < 0, d, draw)
     return draw * jnp.where(small, jnp.exp(jnp.log(uniform(0)) / concentration), 1)
 
 
