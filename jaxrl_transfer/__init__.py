@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from jaxrl_transfer.core.runtime import tune_cpu
     from jaxrl_transfer.envs.tabular import TabularMDP
     from jaxrl_transfer.loop.run import run
-    from jaxrl_transfer.sweep.api import run_sweep
-    from jaxrl_transfer.sweep.results import load_results
+    from jaxrl_transfer.sweep.api import load_results, run_sweep
 
 __all__ = [
     "Agent",
@@ -53,8 +52,7 @@ _HOMES = {
     "loop.run": ["run"],
     "core.pytree": ["PyTree", "setting"],
     "core.runtime": ["tune_cpu"],
-    "sweep.api": ["run_sweep"],
-    "sweep.results": ["load_results"],
+    "sweep.api": ["load_results", "run_sweep"],
 }
 
 

@@ -59,10 +59,12 @@ def described_card():
 
 def rows(cells, lanes):
     card = described_card()
+    # Choosing among Triton's matrix products needs a real card, so they are left to cuBLAS.
+    options = compiler_options("cuda") | {"xla_gpu_enable_triton_gemm": False}
     for cell in {cell.signature: cell for cell in reversed(cells)}.values():
         variant = Variant(cell.signature, "cuda", lanes, capacity=cell.capacities[0])
         began = time.process_time()
-        compiled = program_for(variant).lower("advance", card).compile(compiler_options("cuda"))
+        compiled = program_for(variant).lower("advance", card).compile(options)
         seconds = time.process_time() - began
         costs = episode_costs(compiled.as_text())
         for number, cost in enumerate(costs, 1):

@@ -27,7 +27,7 @@ def trials():
 def outcome(trial, task, episodes=200, **settings):
     """Mean regret and final gap over some seeds, and the last seed's state."""
     lane = trial.run.replace(task=task, learner=trial.run.learner.replace(**settings))
-    runs = [trial.play(episodes, lane.replace(seed=seed)) for seed in range(16)]
+    runs = [trial.play(episodes, lane.replace(seed=seed)) for seed in range(64)]
     regret, gap = (np.mean([scores[name] for _, scores in runs]) for name in ("regret", "gap"))
     return regret, gap, runs[-1][0].state
 

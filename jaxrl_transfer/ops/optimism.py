@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxrl_transfer.ops.edges import DenseEdges, Dynamics, SparseEdges
 from jaxrl_transfer.ops.lanes import settled, together
-from jaxrl_transfer.ops.planning import greedy, over_actions, next_moments, scan_stages, tie_order
+from jaxrl_transfer.ops.planning import greedy, next_moments, over_actions, scan_stages, tie_order
 
 
 class Uncertainty(NamedTuple):

@@ -75,7 +75,7 @@ def scan_stages(
 
     def step(carry: Any, h: Array) -> tuple[Any, Any]:
         carry, row = backup(carry, h, *(at_stage(table, h) for table in staged))
-        return lanes.settled(carry), row
+        return carry if isinstance(carry, tuple) else lanes.settled(carry), row
 
     return lanes.scan(step, last, jnp.arange(horizon), reverse=True)
 

@@ -6,7 +6,7 @@ import hashlib
 import io
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
@@ -63,7 +63,7 @@ class Results:
         storage.write_atomically(folder / "run.json", text.encode())
 
     @classmethod
-    def read(cls, folder: str | Path) -> "Results":
+    def read(cls, folder: str | Path) -> Self:
         folder, advice = Path(folder), "Run its sweep again; stored runs are not recomputed."
         try:
             description = json.loads((folder / "run.json").read_bytes())

@@ -57,6 +57,14 @@ def run_sweep(
         return sweep.run(callback=callback)
 
 
+def load_results(folder: str | Path) -> "SweepResults":
+    """The last sweep that finished in a results folder, of this or any earlier release."""
+    from jaxrl_transfer.sweep.results import SweepResults  # which imports pandas
+
+    path = Path(folder).expanduser()
+    return dataclasses.replace(SweepResults.read(path), folder=path)
+
+
 class Sweep:
     """A checked sweep that has not yet compiled or written anything.
 

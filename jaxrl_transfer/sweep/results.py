@@ -19,12 +19,6 @@ from jaxrl_transfer.sweep.config import coordinate
 from jaxrl_transfer.sweep.store import Arrays, RunStore
 
 
-def load_results(folder: str | Path) -> "SweepResults":
-    """The last sweep that finished in a results folder, of this or any earlier release."""
-    folder = Path(folder).expanduser()
-    return SweepResults(**vars(Results.read(folder)), folder=folder)
-
-
 @dataclasses.dataclass
 class SweepResults(Results):
     folder: Path | None = None
