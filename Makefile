@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test benchmark
+.PHONY: sweep test test-all benchmark
 
 sweep: .venv/.installed
 	$(BIN)/python scripts/sweep.py $(ARGS)
@@ -10,7 +10,10 @@ test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS=--slow
 
 benchmark: .venv/.installed-bench .venv-rlberry/.installed .venv-rejax/.installed
 	$(BIN)/python scripts/benchmark.py $(ARGS)
