@@ -227,19 +227,29 @@ class Tracer:
         return state | storage.named_leaves(after), news
 
     def _over_lanes(self, function: Callable[..., Any], *axes: Any) -> Any:
-        if self.variant.width > 1:
+        # Lanes whose storage grows must pause together, which only `vmap` makes them do.
+        together = self.variant.platform != "cpu" or (function == self._advance and self._grows)
+        if self.variant.width > 1 and together:
             return jax.jit(jax.vmap(function, axes, axis_size=self.variant.width))
 
-        # No vmap: a lone lane keeps real branches and in-place updates, and compiles to one loop.
+        # A lone lane keeps real branches and in-place updates, and compiles to one loop.
         @functools.wraps(function)
-        def lone(*arguments: Any) -> Any:
-            def unbatched(axis: int | None, tree: Any) -> Any:
-                return tree if axis is None else jax.tree.map(lambda x: x[0], tree)
+        def in_turn(*arguments: Any) -> Any:
+            def lane(index: Any) -> Any:
+                def own(axis: int | None, tree: Any) -> Any:
+                    return tree if axis is None else jax.tree.map(lambda x: x[index], tree)
 
-            arguments = jax.tree.map(unbatched, axes, arguments, is_leaf=lambda x: x is None)
-            return jax.tree.map(lambda x: jax.numpy.asarray(x)[None], function(*arguments))
+                return function(*jax.tree.map(own, axes, arguments, is_leaf=lambda x: x is None))
 
-        return jax.jit(lone)
+            if self.variant.width > 1:
+                return jax.lax.map(lane, jax.numpy.arange(self.variant.width))
+            return jax.tree.map(lambda x: jax.numpy.asarray(x)[None], lane(0))
+
+        return jax.jit(in_turn)
+
+    @property
+    def _grows(self) -> bool:
+        return self._found["margin"] > 0
 
 
 def shapes_of(tree: Any, sharding: Any = None) -> Any:
