@@ -48,6 +48,15 @@ class ListEdges(Edges):
         return (at_stage(weights, h) * values[at_stage(self.successor, h)]).sum(-1).T
 
 
+class RowEdges(Edges):
+    """Every edge, as a caller's own [T, S, A, S']: rows this long are not worth transposing."""
+
+    def expect(self, weights: Array, h: Array, values: Array) -> Array:
+        _, states, actions = self.pairs
+        rows = at_stage(weights, h).reshape(states * actions, states)
+        return jnp.dot(rows, values, precision="highest").reshape(states, actions).T
+
+
 class DenseEdges(Edges):
     """Every edge, as [T, S', A * S], so that a backup is one matrix product."""
 
@@ -237,6 +246,8 @@ class Dynamics(PyTree):
         table = table.reshape(-1, *table.shape[-3:])
         stages, states, actions, _ = table.shape
         edges = DenseEdges((stages, states, actions))
+        if states >= 4 * VECTOR_WIDTH:
+            return cls(RowEdges(edges.pairs), table, jnp.zeros(edges.pairs))
         return cls(edges, table.transpose(0, 3, 2, 1).reshape(edges.shape), jnp.zeros(edges.pairs))
 
     def expect(self, h: Array, values: Array) -> Array:

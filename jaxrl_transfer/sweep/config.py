@@ -43,7 +43,9 @@ class Config(PyTree):
     seeds: int | tuple[int, ...] = setting(8, doc="A count, from seed 0, or a list.", least=0)
     checkpoints: int | tuple[int, ...] = setting(50, doc="A count or a list of episodes.", least=1)
     baseline: str | None = setting(None, doc="The label that paired differences are taken from.")
-    batch_width: int | None = setting(None, doc="Lanes in one compiled call.", least=1, most=MOST_LANES)
+    batch_width: int | None = setting(
+        None, doc="Lanes in one compiled call.", least=1, most=MOST_LANES
+    )
     task: Table | None = setting(None, doc="The target and its sources.")
     source: Table | None = setting(None, doc="Where source data comes from.")
     cases: Table | None = setting(None, doc="Named tables, each with its own task or source.")

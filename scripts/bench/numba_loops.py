@@ -1,4 +1,4 @@
-"""The tabular recursions as tuned Numba loops, which come close to the same loops in C.
+"""The tabular recursions as tuned Numba loops.
 
 Tables are float32 and flat over pairs (action-major, padded to whole vectors), so that every inner
 loop vectorises. An episode updates only the estimates of the pairs that it visited.
@@ -56,40 +56,45 @@ def play(cumulative, r, state, policy, data, learned, word):
 
 
 @compiled
+def expect(p, values, out):
+    for pair in range(PAIRS):
+        total = F(0)
+        for t in range(S):
+            total += p[t, pair] * values[t]
+        out[pair] = total
+
+
+@compiled
 def plan_bounds(p, flat, policy):
-    values = np.zeros((3, WIDE), F)
-    up, square, low, gap = (
-        np.empty(PAIRS, F),
-        np.empty(PAIRS, F),
-        np.empty(PAIRS, F),
-        np.empty(PAIRS, F),
-    )
+    """In short loops over few arrays each, which is what the compiler vectorises."""
+    v_up, v_square = np.zeros(WIDE, F), np.zeros(WIDE, F)
+    v_low, v_gap = np.zeros(WIDE, F), np.zeros(WIDE, F)
+    up, root = np.empty(PAIRS, F), np.empty(PAIRS, F)
+    low, gap = np.empty(PAIRS, F), np.empty(PAIRS, F)
+    reward, linear, rate = flat[0].copy(), SCALE * F(H * H) * flat[1], flat[2].copy()
     for h in range(H - 1, -1, -1):
-        for pair in range(PAIRS):
-            a = b = c = d = F(0)
-            for t in range(S):
-                chance = p[t, pair]
-                a += chance * values[0, t]
-                b += chance * (values[0, t] * values[0, t])
-                c += chance * values[1, t]
-                d += chance * values[2, t]
-            up[pair], square[pair], low[pair], gap[pair] = a, b, c, d
-        for pair in range(PAIRS):
-            root = SCALE * np.sqrt(max(square[pair] - up[pair] * up[pair], F(0)) * flat[2, pair])
-            linear = SCALE * F(H * H) * flat[1, pair]
-            bonus = F(3) * root + F(14) * linear + SCALE / F(H) * (up[pair] - low[pair])
-            up[pair] = min(F(H), flat[0, pair] + up[pair] + bonus)
-            low[pair] = max(F(0), flat[0, pair] + low[pair] - bonus)
-            gap[pair] = min(F(H), F(6) * root + F(35) * linear + F(1 + 3 / H) * gap[pair])
+        expect(p, v_up, up)
+        expect(p, v_square, root)
+        expect(p, v_low, low)
+        expect(p, v_gap, gap)
+        for i in range(PAIRS):
+            root[i] = SCALE * np.sqrt(max(root[i] - up[i] * up[i], F(0)) * rate[i])
+        for i in range(PAIRS):
+            gap[i] = min(F(H), F(6) * root[i] + F(35) * linear[i] + F(1 + 3 / H) * gap[i])
+        for i in range(PAIRS):
+            bonus = F(3) * root[i] + F(14) * linear[i] + SCALE / F(H) * (up[i] - low[i])
+            up[i] = min(F(H), reward[i] + up[i] + bonus)
+            low[i] = max(F(0), reward[i] + low[i] - bonus)
         for s in range(WIDE):
-            best, least, bound, action = up[s], low[s], gap[s], 0
+            v_up[s] = max(max(up[s], up[S + s]), max(up[2 * S + s], up[3 * S + s]))
+            v_low[s] = max(max(low[s], low[S + s]), max(low[2 * S + s], low[3 * S + s]))
+            v_square[s] = v_up[s] * v_up[s]
+        for s in range(S):
+            action = 0
             for other in range(1, A):
-                better = up[other * S + s] > best
-                bound = gap[other * S + s] if better else bound
-                action = other if better else action
-                best, least = max(best, up[other * S + s]), max(least, low[other * S + s])
-            values[0, s], values[1, s], values[2, s], policy[h, s] = best, least, bound, action
-    return values[2]
+                action = other if up[other * S + s] > up[action * S + s] else action
+            v_gap[s], policy[h, s] = gap[action * S + s], action
+    return v_gap
 
 
 @compiled
