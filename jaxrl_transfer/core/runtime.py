@@ -3,6 +3,7 @@
 import functools
 import os
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -24,13 +25,13 @@ def tune_cpu() -> None:
 
 
 @functools.cache
-def compiler_options(platform: str = "cpu") -> dict[str, str | int]:
+def compiler_options(platform: str = "cpu") -> dict[str, Any]:
     """What the package's own programs are compiled with."""
     if platform != "cpu":
         # Every sum in a fixed order, and no kernel chosen by timing it, so that runs repeat.
         return {"xla_gpu_deterministic_ops": True}
     # Leave only matrix products to YNNPACK, whose sums over short axes are many times slower.
-    options: dict[str, str | int] = {
+    options: dict[str, Any] = {
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors
     }

@@ -114,11 +114,11 @@ class EmpiricalModel(PyTree):
                 reward_variance=model.reward_variance.at[at].set(variance, **once),
             )
 
-        def row_by_row() -> Self:
+        def row_by_row() -> Any:
             own = episode.weight, episode.reward, episode.reward_variance
             return write_rows(write, model, (pair, edge, episode, pair[0], own))
 
-        def at_once() -> Self:
+        def at_once() -> Any:
             # Each row gets the moments of all the rows at its pair, and the first of them writes.
             number = jnp.ravel_multi_index(pair[1:], self.edges.pairs, "clip")
             same, row = number[:, None] == number, jnp.arange(length, dtype=jnp.int32)

@@ -78,12 +78,12 @@ def run(task, seeds, episodes, tuned):
     }
 
 
-def agent(name, episodes):
+def agent(task, episodes):
     import gymnasium
 
     from jaxrl_transfer.interop.gymnasium_agent import agent_for
 
-    compiling, env = compile_clock(), gymnasium.make(name)
+    compiling, env = compile_clock(), gymnasium.make(task)
     player, steps, first = agent_for(env), [], None
     for episode in range(episodes):
         state, over = env.reset(seed=episode)[0], False
@@ -147,7 +147,7 @@ def cases(folder):
             title = f"`run` under `vmap`, {size}" + ", no `tune_cpu`" * (not tuned)
             yield title, "run", {"task": task, "seeds": 4, "episodes": episodes, "tuned": tuned}
     for name, episodes in (("FrozenLake-v1", 200), ("Taxi-v4", 50), ("CartPole-v1", 5)):
-        yield f"`Agent`, {name}", "agent", {"name": name, "episodes": episodes}
+        yield f"`Agent`, {name}", "agent", {"task": name, "episodes": episodes}
 
 
 def print_interfaces(match=""):
