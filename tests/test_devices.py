@@ -7,7 +7,8 @@ import pytest
 
 import jaxrl_transfer as jt
 from jaxrl_transfer import ops, testing
-from jaxrl_transfer.ops.lanes import lane_entry, traced_for
+from jaxrl_transfer.core.runtime import traced_for
+from jaxrl_transfer.ops.lanes import lane_entry
 
 
 def on_both(function, *arguments):
@@ -39,7 +40,7 @@ def test_counting_and_planning_on_few_or_many_successors(dense):
     def values(rows, one_by_one):
         model = ops.EmpiricalModel.create(spec, dense=dense)
         model = model.add_episode(rows) if one_by_one else model.add_rows(rows)
-        q = model.on_estimate(lambda moves: ops.backward_induction(moves, model.reward[0], 3).q)
+        q = model.narrowed(lambda m: ops.backward_induction(m.estimate(), m.reward[0], 3).q)
         return q, model.visits, model.reward_variance
 
     cpu, accelerator = on_both(jax.vmap(lambda rows: values(rows, True)), rows)

@@ -1,8 +1,6 @@
 """A learner with its state, called one compiled step at a time. It knows numbers, not names."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -10,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_transfer.core import catalog, runtime, storage
+from jaxrl_transfer.core import catalog, storage
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
+from jaxrl_transfer.core.runtime import jitted
 from jaxrl_transfer.loop import growth
 from jaxrl_transfer.loop.rollout import Stream, learner_key, policy_table, stream_key
 from jaxrl_transfer.loop.run import all_finite, check_mask_is_heeded
-from jaxrl_transfer.ops.lanes import traced_for
 from jaxrl_transfer.ops.planning import masked_argmax
 
 TAKE_LOGS = ("adaptive", "psrl", "ucbvi", "residual")
@@ -43,7 +41,7 @@ class Stepper:
     def start(cls, learner: Learner, spec: Spec, sources: Transitions, seed: int) -> Self:
         check_mask_is_heeded(learner, spec)
         state, capacity = growth.start_with_room(
-            lambda slots: _compiled(_init)(learner, seed, spec.replace(capacity=slots), sources),
+            lambda slots: jitted(_init)(learner, seed, spec.replace(capacity=slots), sources),
             spec.capacity,
         )
         shapes = jax.eval_shape(lambda rows: rows, sources)
@@ -52,22 +50,22 @@ class Stepper:
     def template(self, **spec_changes: Any) -> Any:
         """The shapes of the state."""
         spec = self.spec.replace(**spec_changes)
-        return _compiled(_init).eval_shape(self.learner, self.seed, spec, self.source_shapes)[0]
+        return jitted(_init).eval_shape(self.learner, self.seed, spec, self.source_shapes)[0]
 
     def act(self, obs: Any, episode: int, step: int, left: np.ndarray | None) -> int:
         """The learner's own choice if it is among those `left` [A], else the best of them."""
         when = np.array([self.seed, episode, step], np.int32)
-        action = self._existing(_compiled(_act)(self.learner, self.state, obs, when))
+        action = self._existing(jitted(_act)(self.learner, self.state, obs, when))
         return action if left is None or left[action] else self._narrowed(obs, when, left, True)
 
     def recommend(self, obs: Any, step: int, left: np.ndarray | None) -> int:
         learner, state, spec = self.learner, self.state, self.spec
         if spec.num_states is None:
-            action = self._existing(_compiled(_recommend)(learner, state, obs, step))
+            action = self._existing(jitted(_recommend)(learner, state, obs, step))
         else:
             # A recommendation may plan, so it is made once for all states.
             if self._table is None or self._table[0] is not state:
-                recommend_all = _compiled(_recommend_all, "states", "horizon")
+                recommend_all = jitted(_recommend_all, "states", "horizon")
                 table = recommend_all(learner, state, spec.num_states, spec.horizon)
                 self._table = state, np.asarray(table)
             action = self._existing(self._table[1][step, obs])
@@ -90,15 +88,15 @@ class Stepper:
             self._update(self.state, rows, episodes)
             return
         while True:  # most rows repeat an edge, so room for all would slow every later backup
-            counted, needed = _compiled(_count)(self.learner, self.state, rows)
+            counted, needed = jitted(_count)(self.learner, self.state, rows)
             if not self._grow(needed):
                 break
         if catalog.learner_name(self.learner) == "adaptive":  # an update only nudges its prior
-            counted = _compiled(_refit)(self.learner, counted)
+            counted = jitted(_refit)(self.learner, counted)
         self._update(counted, Transitions.empty(self.spec, (self.spec.horizon,)), episodes)
 
     def diagnostics(self) -> dict[str, Any]:
-        found = _compiled(_diagnostics)(self.learner, self.state, self.seed, self.episodes)
+        found = jitted(_diagnostics)(self.learner, self.state, self.seed, self.episodes)
         return {name: value.item() for name, value in found.items()}
 
     def make_room(self, rows: int) -> None:
@@ -120,7 +118,7 @@ class Stepper:
             self.state = jax.tree.unflatten(jax.tree.structure(template), wanted)
 
     def _narrowed(self, obs: Any, when: np.ndarray, left: np.ndarray, exploring: bool) -> int:
-        choose = _compiled(_choose_among, "exploring")
+        choose = jitted(_choose_among, "exploring")
         return int(choose(self.learner, self.state, obs, when, left, exploring))
 
     def _existing(self, action: Any) -> int:
@@ -130,7 +128,7 @@ class Stepper:
 
     def _update(self, state: Any, rows: Transitions, episodes: int) -> None:
         when = np.array([self.seed, self.episodes + 1], np.int32)
-        update = _compiled(_update, "horizon")
+        update = jitted(_update, "horizon")
         state, finite, needed = update(self.learner, state, when, self.spec.horizon, rows)
         if not finite:
             raise UserError("This episode made the learner's state non-finite, and was not kept.")
@@ -143,21 +141,6 @@ class Stepper:
             self.spec = self.spec.replace(capacity=capacity)
             self.state = growth.grown(self.state, self.template())
         return grows
-
-
-@functools.cache
-def _compiled(function: Callable[..., Any], *static: str) -> Any:
-    """Made on first use: asking for the options starts JAX, after which `tune_cpu` is too late."""
-    platform = jax.default_backend()
-
-    @functools.wraps(function)
-    def traced(*arguments: Any) -> Any:
-        with traced_for(platform):
-            return function(*arguments)
-
-    return jax.jit(
-        traced, static_argnames=static, compiler_options=runtime.compiler_options(platform)
-    )
 
 
 def _init(learner: Learner, seed: Array, spec: Spec, sources: Transitions) -> tuple[Any, Array]:

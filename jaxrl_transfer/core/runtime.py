@@ -2,10 +2,16 @@
 
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+traced_for = jax.make_user_context(None)
+"""Inside `with traced_for(platform)`, only that platform's forms are traced, which saves time."""
 
 # XLA runs each operation of a loop as its own CPU kernel unless the loop touches fewer bytes than
 # this, in which case it compiles the whole loop as one. The option exists only in XLA_FLAGS.
@@ -30,18 +36,44 @@ def compiler_options(platform: str = "cpu") -> dict[str, Any]:
     if platform != "cpu":
         # Every sum in a fixed order, and no kernel chosen by timing it, so that runs repeat.
         return {"xla_gpu_deterministic_ops": True}
-    # Leave only matrix products to YNNPACK, whose sums over short axes are many times slower.
-    options: dict[str, Any] = {
+    wanted = {
+        # Leave only matrix products to YNNPACK, whose sums over short axes are many times slower.
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors
+        "xla_cpu_use_fusion_emitters": False,  # the older ones halve a compile; JAX 0.10 has both
     }
+    return {name: value for name, value in wanted.items() if _is_known_option(name, value)}
+
+
+def _is_known_option(name: str, value: Any) -> bool:
     try:
-        jax.jit(lambda: 0).lower().compile(options)
-    except jax.errors.JaxRuntimeError:  # the option is experimental, so a later XLA may drop it
-        return {}
-    return options
+        jax.jit(lambda: 0).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError:  # each release of XLA drops some
+        return False
+    return True
 
 
+@functools.cache
+def jitted(function: Callable[..., Any], *static: str) -> Any:
+    """`jax.jit` for the default device, with its options. It starts JAX, so call it on use."""
+    platform = jax.default_backend()
+
+    @functools.wraps(function)
+    def traced(*arguments: Any, **named: Any) -> Any:
+        with traced_for(platform):
+            return function(*arguments, **named)
+
+    return jax.jit(traced, static_argnames=static, compiler_options=compiler_options(platform))
+
+
+def program(function: F) -> F:
+    """As a decorator, `jitted` on first use. Only Python may call it, not another program."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return jitted(function)(*arguments)
+
+    return cast(F, call)
 def cache_compiled_programs() -> Path:
     """Keep compiled programs between invocations, in the user's cache unless JAX has a place."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]

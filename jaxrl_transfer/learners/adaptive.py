@@ -9,7 +9,7 @@ from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.pooling import greedy_plan
 from jaxrl_transfer.learners.pricing import priced_plan
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
-from jaxrl_transfer.models.counts import Counts
+from jaxrl_transfer.models.counts import Counts, EmpiricalModel
 from jaxrl_transfer.models.mixture import Mixture, next_values
 from jaxrl_transfer.models.posterior import create_model
 from jaxrl_transfer.ops.lanes import when
@@ -78,7 +78,13 @@ class Adaptive(TabularLearner):
 
         posterior = when(due, refit, posterior.replace(model=None)).replace(model=state.model)
         posterior = posterior.weighed()
-        return AdaptiveState.of(state, posterior, self._explore(key, state, posterior))
+
+        def explored(model: EmpiricalModel) -> tuple[Array, Array]:
+            plan = self._explore(key, state, posterior.replace(model=model))
+            return plan.policy, next_values(plan, len(state.values))
+
+        policy, values = state.model.narrowed(explored)
+        return state.replace(policy=policy, beliefs=posterior.replace(model=None), values=values)
 
     def add_sources(self, state: AdaptiveState, sources: Transitions) -> AdaptiveState:
         sources, prior = self._heeded(sources), state.beliefs.prior

@@ -47,7 +47,7 @@ class BpiUcbvi(TabularLearner):
     def update(self, key: Array, state: Any, episode: Transitions) -> Any:
         state = state.observe(episode)
         visits = state.model.visits[0]
-        plan = state.model.on_estimate(lambda dynamics: self.plan(key, state, dynamics, visits))
+        plan = state.model.narrowed(lambda model: self.plan(key, state, model.estimate(), visits))
         return self.adopt(state, *plan)
 
     def plan(

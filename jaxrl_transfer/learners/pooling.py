@@ -75,20 +75,22 @@ class PoolingLearner(TabularLearner):
         return state.replace(model=state.model.add_sources(sources))
 
     def recommend(self, state: TabularState) -> Policy:
-        return table_policy(greedy_plan(self._counts(state), state.spec).policy)
+        return table_policy(greedy_plan(self._counts(state.model), state.spec).policy)
 
     def action_values(self, key: Array, state: TabularState, exploring: bool) -> Array:
-        counts = self._counts(state)
+        counts = self._counts(state.model)
         return (
             self.explore(key, state, counts) if exploring else greedy_plan(counts, state.spec)
         ).q
 
-    def _counts(self, state: TabularState) -> Counts:
-        weights = jnp.full(len(state.model.visits), self.source_weight).at[0].set(1)
-        return Counts.pooled(state.model, weights)
+    def _counts(self, model: ops.EmpiricalModel) -> Counts:
+        return model.pooled(jnp.full(len(model.visits), self.source_weight).at[0].set(1))
 
     def _replan(self, key: Array, state: TabularState) -> TabularState:
-        return state.replace(policy=self.explore(key, state, self._counts(state)).policy)
+        def policy(model: ops.EmpiricalModel) -> Array:
+            return self.explore(key, state, self._counts(model)).policy
+
+        return state.replace(policy=state.model.narrowed(policy))
 
 
 def greedy_plan(counts: Counts, spec: Spec) -> Plan:

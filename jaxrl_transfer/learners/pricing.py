@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.models.mixture import Mixture
-from jaxrl_transfer.ops.lanes import settled
 from jaxrl_transfer.ops.planning import Plan, greedy, scan_stages, tie_order
 from jaxrl_transfer.ops.sampling import uniforms
 
@@ -80,7 +79,7 @@ def priced_plan(
         spread -= ((landing * centred).sum() - ending) ** 2
         best = jnp.where(known, values, after_ending).max(initial=after_ending)
         ideal = jnp.maximum((spec.horizon - 1 - h) * greatest, after_ending)
-        following = jnp.minimum(settled(dynamics.expect(h, values)), ideal)
+        following = jnp.minimum(dynamics.expect(h, values), ideal)
         square = (
             sampling * spread.clip(0)
             + to_best * (best - following).clip(0) ** 2

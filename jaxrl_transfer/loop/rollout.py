@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -46,7 +47,7 @@ def policy_table(policy: Policy, states: int, horizon: int) -> Array:
 
 def rollout(key: Array, env: Env, act: Callable[[Array, Array], Array]) -> Transitions:
     """One episode [H] with actions `act(obs, h)`. Rows after a termination have weight 0."""
-    spec, steps = env.spec, jnp.arange(env.spec.horizon, dtype=jnp.int32)
+    spec, steps = env.spec, jnp.asarray(np.arange(env.spec.horizon, dtype=np.int32))
     keys = jax.random.split(key, spec.horizon + 1)
 
     def choose(obs: Array, h: Array) -> Array:

@@ -75,21 +75,20 @@ class EmpiricalModel(PyTree):
         """All data sets together, each counted by its `weights`: [D], or [D, T, S, A] by pair."""
         return Counts.pooled(self, weights)
 
-    def on_estimate(self, plan: Callable[[Dynamics], T]) -> T:
-        """`plan(self.estimate())`. An accelerator is bound by its reads, so it skips unseen edges.
+    def narrowed(self, plan: Callable[[Self], T]) -> T:
+        """`plan(self)`. An accelerator is bound by its reads, so it plans on the edges seen alone.
 
         A lane with a pair of many successors gets the dense result, whatever its neighbours have.
         """
         edges = self.edges
         if not isinstance(edges, DenseEdges) or not NARROW < edges.pairs[1] <= MOST_NARROW_STATES:
-            return plan(self.estimate())
+            return plan(self)
 
         def on_lists() -> T:
-            lists, moves, too_wide = NarrowEdges.of(edges, self.moves[0])
-            narrow = Counts.of(self).replace(edges=lists, moves=moves).estimate()
-            return when(too_wide, lambda: plan(self.estimate()), plan(settled(narrow)))
+            lists, moves, too_wide = NarrowEdges.of(edges, self.moves)
+            return when(too_wide, lambda: plan(self), plan(self.replace(edges=lists, moves=moves)))
 
-        return by_device(cpu=lambda: plan(self.estimate()), accelerator=on_lists)
+        return by_device(cpu=lambda: plan(self), accelerator=on_lists)
 
     def add_episode(self, episode: Transitions) -> Self:
         """Count a few target rows, in place, with every sum in a fixed order on any device."""
@@ -199,4 +198,4 @@ class Counts(PyTree):
         """The maximum-likelihood dynamics. Unvisited pairs terminate."""
         share = 1 / jnp.where(self.visits > 0, self.visits, 1)
         ended = jnp.where(self.visits > 0, self.endings * share, 1)
-        return Dynamics(self.edges, self.moves * self.edges.spread(share), ended)
+        return Dynamics(self.edges, *settled((self.moves * self.edges.spread(share), ended)))

@@ -11,7 +11,7 @@ from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.models.guides import DataSets
 from jaxrl_transfer.models.prior import Noise, Prior
-from jaxrl_transfer.ops.linear_algebra import matmul
+from jaxrl_transfer.ops.linear_algebra import small_matmul
 
 NEAR_VISITS = 8.0
 """In telling the hypotheses apart, the most visits that a guide is worth at a pair near it."""
@@ -95,7 +95,7 @@ class Hypotheses(PyTree):
         probe = prior.probe[stage, outcome]
         rows = jnp.vstack([probe, probe**2, jnp.log(found / tried).reshape(-1, len(pair))])
         at_pair = (pair[:, None] == jnp.arange(sets.visits.shape[1])).astype(float)
-        sums = matmul(jnp.where(episode.weight > 0, rows, 0), at_pair)
+        sums = small_matmul(jnp.where(episode.weight > 0, rows, 0), at_pair)
         return self.replace(
             outcome_evidence=self.outcome_evidence + sums[2:].reshape(self.trust.shape),
             value=self.value + sums[0],

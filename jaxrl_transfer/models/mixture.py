@@ -26,6 +26,7 @@ from jaxrl_transfer.models.posterior import (
 )
 from jaxrl_transfer.models.prior import ROUNDING, Prior
 from jaxrl_transfer.ops.edges import FEW_ROWS
+from jaxrl_transfer.ops.lanes import settled
 from jaxrl_transfer.ops.planning import Plan, backward_induction, evaluate_policy
 from jaxrl_transfer.ops.sampling import normal, split, uniforms
 
@@ -235,7 +236,7 @@ class Mixture(PyTree):
             drift=drift.mT,
             direction=(prior.landing * prior.probe)[:, :-1],
         )
-        return Model(dynamics, self._sets.table(prior.level + prior.spread * rewards))
+        return Model(settled(dynamics), self._sets.table(prior.level + prior.spread * rewards))
 
     def _target_rewards(self) -> tuple[Array, Array, Array]:
         """[P] visits, their mean reward, and that mean's variance, in standard units."""

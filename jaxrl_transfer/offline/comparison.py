@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxrl_transfer import ops
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.runtime import program
 from jaxrl_transfer.logs.columns import Columns
 from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.offline import shared, valuation
@@ -93,7 +94,7 @@ def _finite_shifts(logs: list[Log], exact_names: bool) -> list[tuple[pd.DataFram
     return found
 
 
-@jax.jit
+@program
 def _changes(posterior: ops.Mixture) -> tuple[Array, Array, Array, Array]:
     """[S, A] chances of any change and of a pair's own, the shared shift, and [D, S, A] draws."""
     draws = jax.lax.map(posterior.sample_reward_shift, jax.random.split(jax.random.key(0), DRAWS))

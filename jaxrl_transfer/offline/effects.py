@@ -7,6 +7,7 @@ from jax import Array
 from scipy import stats
 
 from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.runtime import program
 from jaxrl_transfer.learners.residual import Residual
 from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.logs.names import as_written
@@ -98,7 +99,7 @@ def _findings(table: pd.DataFrame) -> list[str]:
     return words
 
 
-@jax.jit
+@program
 def _corrections(
     learner: Residual, spec: Spec, source: Transitions, target: Transitions, points: Array
 ) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_transfer.core.runtime import program
 from jaxrl_transfer.learners.residual import Residual, ResidualState
 from jaxrl_transfer.models.landmarks import squared_distances
 from jaxrl_transfer.ops import sampling
@@ -49,7 +50,6 @@ class Trace(NamedTuple):
     weight: Any  # [T, L] the discount so far, or 0 after the episode has ended
 
 
-@jax.jit(static_argnames="steps")
 def imagine(
     learner: Residual,
     model: ResidualState,
@@ -102,7 +102,7 @@ def imagine(
     return returns, jax.tree.map(lambda x: x[0], traces)
 
 
-@jax.jit
+@program
 def recommended(learner: Residual, state: ResidualState, points: Array) -> Array:
     """[N] actions in the states [N, d]."""
     return jax.vmap(learner.recommend(state), (0, None))(points, jnp.int32(0))

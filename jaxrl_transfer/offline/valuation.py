@@ -13,6 +13,7 @@ from jax import Array
 from jaxrl_transfer import ops
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.core.pytree import PyTree, static
+from jaxrl_transfer.core.runtime import program
 from jaxrl_transfer.models.posterior import Model
 from jaxrl_transfer.ops.edges import at_stage
 from jaxrl_transfer.ops.planning import greedy, tie_order
@@ -74,15 +75,15 @@ class Sweeps(PyTree):
         return jax.lax.fori_loop(0, self.rounds, lambda _, x: step(x[0], h), carry)[1][None]
 
 
-@jax.jit
+@program
 def believe(model: ops.EmpiricalModel, spec: Spec) -> ops.Mixture:
     return ops.Mixture.of(model, spec)
 
 
-mean_model = jax.jit(ops.Mixture.mean)
+mean_model = program(ops.Mixture.mean)
 
 
-@jax.jit
+@program
 def shared_shift(posterior: ops.Mixture) -> Array:
     """[T, A, S] the shared part of the rewards' shift from the source that needs least of one."""
     shifts = posterior.reward_shift.mT
@@ -91,7 +92,7 @@ def shared_shift(posterior: ops.Mixture) -> Array:
     return shifts[shifts.var((1, 2, 3)).argmin()]
 
 
-@jax.jit
+@program
 def plan(model: Model, tried: Array, penalty: Array, sweeps: Sweeps) -> Array:
     """The best policy among the actions `tried` [T, A, S], when each costs its `penalty` more."""
     model = model._replace(rewards=model.rewards - penalty.mT)
@@ -106,7 +107,7 @@ class Course(NamedTuple):
     visits: Any  # [H, A, S]
 
 
-@jax.jit
+@program
 def follow(model: Model, policy: Array, bonus: Array, start: Array, sweeps: Sweeps) -> Course:
     """With `bonus` [H, A, S] added to the rewards."""
     model = model._replace(rewards=model.rewards + bonus.mT)
@@ -122,7 +123,7 @@ class Draws(NamedTuple):
     variance: Any  # [H, A, S] of each pair's reward and next value
 
 
-@jax.jit
+@program
 def draw_values(
     posterior: ops.Mixture, policies: Array, usual: Course, start: Array, sweeps: Sweeps, block: int
 ) -> Draws:

@@ -12,6 +12,7 @@ from scipy import spatial, stats
 
 from jaxrl_transfer.agent.agent import Agent
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.runtime import jitted
 from jaxrl_transfer.learners.residual import Residual
 from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.logs.names import as_written, coordinates, tidy_name
@@ -140,7 +141,7 @@ class VectorStudy:
             np.bool(planned is not None),
         )
         steps = question.horizon or min(question.steps, 4 * question.typical_steps)
-        found = imagine(
+        found = jitted(imagine, "steps")(
             self.learner, model, *policy, self.starts, np.float32(question.discount), steps
         )
         return jax.device_get(found)

@@ -5,6 +5,7 @@ the layout. Backups come out action-major, as [A, S], so that a maximum over act
 whole-vector operations; that nearly halves the time of a plan on a CPU.
 """
 
+import functools
 from typing import Any, Self
 
 import jax
@@ -18,7 +19,8 @@ FEW_ROWS = 64
 """Up to this many rows are compared with each other, in place of being sorted."""
 
 NARROW, MOST_NARROW_STATES = 4, 32
-"""Successors of a pair in a narrow layout, enough for a grid; and the bits of a word."""
+"""Successors of a pair in a narrow layout, enough for a grid, and the bits of a word. Sources get
+one successor more, since a wall in one task may be a way on in another."""
 
 VECTOR_WIDTH = 16
 """float32 numbers in the widest CPU register."""
@@ -89,33 +91,35 @@ class DenseEdges(Edges):
         return self, (stage, successor, action * self.pairs[1] + state)
 
 
-class NarrowEdges(Edges):
+class NarrowEdges(DenseEdges):
     """The first few successors of each pair that a dense table has seen, as [T, K, A * S]."""
 
     successor: Array
 
     @classmethod
     def of(cls, dense: DenseEdges, moves: Array) -> tuple[Self, Array, Array]:
-        """The layout, `moves` on it, and whether some pair has more successors than it holds."""
+        """The layout, `moves` [D, ...] on it, and whether some pair has too many successors."""
         stages, states, columns = dense.shape
         bit = jnp.uint32(1) << jnp.arange(states, dtype=jnp.uint32)[:, None]
-        left, listed = [jnp.where(moves > 0, bit, 0).sum(1)], []
-        for _ in range(NARROW):
+        seen = functools.reduce(jnp.maximum, moves) > 0
+        left, listed = [jnp.where(seen, bit, 0).sum(1)], []
+        for _ in range(NARROW + (len(moves) > 1)):
             lowest = jax.lax.population_count(~left[-1] & (left[-1] - 1))
             listed.append(jnp.minimum(lowest, states - 1).astype(jnp.uint8))
             left.append(left[-1] & (left[-1] - 1))
         successor = settled(jnp.stack(listed, 1))
-        row = jnp.arange(stages)[:, None, None] * states + successor
+        row = jnp.arange(len(moves) * stages).reshape(-1, stages, 1, 1) * states + successor
         counts = lane_entry(moves.ravel(), row * columns + jnp.arange(columns))
         return cls(dense.pairs, successor), counts * (jnp.stack(left[:-1], 1) > 0), left[-1].any()
 
-    def expect(self, weights: Array, h: Array, values: Array) -> Array:
-        weights, successor = at_stage(weights, h), at_stage(self.successor, h)
-        first, *rest = (weights[k] * lane_entry(values, successor[k]) for k in range(NARROW))
-        return sum(rest, first).reshape(self.pairs[:0:-1])
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.successor.shape
 
-    def spread(self, on_pairs: Array) -> Array:
-        return on_pairs.mT.reshape(len(on_pairs), 1, -1)
+    def expect(self, weights: Array, h: Array, values: Array) -> Array:
+        rows = zip(at_stage(weights, h), at_stage(self.successor, h), strict=True)
+        first, *rest = (weight * lane_entry(values, successor) for weight, successor in rows)
+        return sum(rest, first).reshape(self.pairs[:0:-1])
 
 
 class SparseEdges(Edges):

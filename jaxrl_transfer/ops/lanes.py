@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_transfer.core.runtime import traced_for
+
 T = TypeVar("T")
 
 MOST_UNROLLED = 32
 """The longest loop that an accelerator unrolls whole. Compiling takes time in proportion."""
-
-traced_for = jax.make_user_context(None)
-"""Inside `with traced_for(platform)`, only that platform's forms are traced, which saves time."""
-
 
 def by_device(*arguments: Any, cpu: Callable[..., T], accelerator: Callable[..., T]) -> T:
     """One of two forms of the same computation, chosen when the program is lowered."""

@@ -1,5 +1,6 @@
 """Products, roots and Cholesky factors that are safe on a GPU, under `vmap` and under `grad`."""
 
+import functools
 from typing import Self
 
 import chex
@@ -8,12 +9,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer.core.pytree import PyTree, static
-from jaxrl_transfer.ops.lanes import unbatched_on_cpu
+from jaxrl_transfer.ops.lanes import by_device, unbatched_on_cpu
 
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` in full precision: a GPU's default turns a Gram matrix indefinite."""
     return jnp.matmul(a, b, precision="highest")
+
+
+def small_matmul(a: Array, b: Array) -> Array:
+    """`matmul` over a short axis, which a GPU does sooner as a sum than in cuBLAS's large tiles."""
+
+    def summed(a: Array, b: Array) -> Array:
+        return functools.reduce(jnp.add, (a[:, k, None] * b[k] for k in range(len(b))))
+
+    return by_device(a, b, cpu=matmul, accelerator=summed)
 
 
 def flat_sqrt(x: Array) -> Array:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import chex
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -70,14 +71,14 @@ def scan_stages(
     """Scan `backup(carry, h, *tables)` from the last step to the first, giving it tables [A, S]."""
     pairs = dynamics.edges.pairs[1:]
     chex.assert_shape(tables, (..., *pairs))
-    staged = [jnp.asarray(table).reshape(-1, *pairs).mT for table in tables]
+    staged = lanes.settled([jnp.asarray(table).reshape(-1, *pairs).mT for table in tables])
     chex.assert_shape([*staged, dynamics.ended], ({1, horizon}, ...))
 
     def step(carry: Any, h: Array) -> tuple[Any, Any]:
         carry, row = backup(carry, h, *(at_stage(table, h) for table in staged))
         return carry if isinstance(carry, tuple) else lanes.settled(carry), row
 
-    return lanes.scan(step, last, jnp.arange(horizon), reverse=True)
+    return lanes.scan(step, last, np.arange(horizon, dtype=np.int32), reverse=True)
 
 
 def next_moments(dynamics: Dynamics, h: Array, values: Array, ended: Array) -> tuple[Array, Array]:

@@ -22,10 +22,10 @@ from jax.interpreters import mlir
 from jaxrl_transfer.core import settings, storage
 from jaxrl_transfer.core.data import FIRST_CAPACITY, Transitions
 from jaxrl_transfer.core.protocols import Learner
+from jaxrl_transfer.core.runtime import traced_for
 from jaxrl_transfer.envs.tabular import TabularMDP
 from jaxrl_transfer.loop.growth import slots_needed
 from jaxrl_transfer.loop.run import Run
-from jaxrl_transfer.ops.lanes import traced_for
 
 Step = Literal["collect", "start", "advance"]
 
