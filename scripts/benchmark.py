@@ -2,13 +2,14 @@
 
 import argparse
 
+from bench.accelerator import print_accelerator
 from bench.comparisons import print_comparisons
 from bench.interfaces import print_interfaces
 from bench.kernels import print_kernels
 from bench.launch import CAN_PIN, launch
 from bench.scaling import print_scaling
 
-PARTS = ("peers", "kernels", "interfaces", "scaling")
+PARTS = ("peers", "kernels", "interfaces", "scaling", "gpu")
 
 
 def main():
@@ -33,6 +34,8 @@ def main():
         print_interfaces(options.match)
     if "scaling" in parts:
         print_scaling()
+    if "gpu" in parts and machine["has_accelerator"]:
+        print_accelerator(options.match)
 
 
 if __name__ == "__main__":

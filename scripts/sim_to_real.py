@@ -1,10 +1,10 @@
 """The figures of docs/sim-to-real.md: the cases and arms of the preset, from logs of a noisy rule.
 
-    python scripts/sim_to_real.py residual=8x3,2x20 pooled=4x3 --cases cartpole car
-    python scripts/sim_to_real.py residual=4x3 --cases distracted-16
+    python scripts/sim_to_real.py residual pooled --cases cartpole car --episodes 3
+    python scripts/sim_to_real.py residual --cases distracted-16
 
-`residual=8x3,2x20` runs 8 seeds for 3 episodes, and the first 2 of them on to 20. Episode 0 of
-`residual` is the `source` arm. Unlike a sweep, it scores puddle world with its authors' discount.
+Episode 0 of `residual` is the `source` arm. Unlike a sweep, it scores puddle world with its
+authors' discount.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import jaxrl_transfer as jt
 from jaxrl_transfer.core.data import Spec, stack
 from jaxrl_transfer.core.protocols import Env
 from jaxrl_transfer.core.pytree import static
-from jaxrl_transfer.core.runtime import cache_compiled_programs, compiler_options
+from jaxrl_transfer.core.runtime import cache_compiled_programs, jitted
 from jaxrl_transfer.loop.rollout import Stream, rollout, stream_key
 from jaxrl_transfer.sweep import document
 
@@ -77,7 +77,7 @@ def environments(case):
     return jt.make_task(table.pop("name"), **table).build(jax.random.key(0))
 
 
-def rule_log(key, sources):
+def rule_log(sources, seed):
     """Episodes of the task's rule, with from 10% to 100% of the actions random."""
     env = jax.tree.map(lambda x: x[0], sources)
 
@@ -91,95 +91,88 @@ def rule_log(key, sources):
             lambda obs, h: jnp.where(luck[h, 0] < randomness, random[h], RULES[env.id](obs)),
         )
 
-    keys = jax.random.split(key, LOG_EPISODES)
+    keys = jax.random.split(stream_key(seed, Stream.SOURCE), LOG_EPISODES)
     return stack([jax.vmap(play)(keys, jnp.linspace(0.1, 1, LOG_EPISODES)).flatten()])
 
 
-def learner_log(key, sources):
+def learner_log(sources, seed):
     source = jt.make_source("learner", learner=PUDDLE_PLAYER, episodes=20)
-    return source.load(None).collect(key, sources)
+    return source.load(None).collect(stream_key(seed, Stream.SOURCE), sources)
 
 
-def start(learner, key, spec, log):
-    return learner.init(key, spec, log)
+def start(shared, seed, log):
+    learner, spec = shared
+    return learner.init(stream_key(seed, Stream.LEARNER), spec, log)
 
 
-def episode(learner, seed, number, state, env):
+def episode(shared, seed, state):
+    learner, env, number = shared
     keys = jax.random.split(stream_key(seed, Stream.LEARNER, number), env.spec.horizon + 1)
     env_key = stream_key(seed, Stream.ENVIRONMENT, number)
     rows = rollout(env_key, env, lambda obs, h: learner.act(keys[h], state, obs, h))
     return learner.update(keys[-1], state, rows)
 
 
-def value(learner, seed, state, env, discount):
+def value(shared, seed, state):
+    learner, env, discount = shared
     keys = jax.random.split(stream_key(seed, Stream.EVALUATION), TEST_EPISODES)
     rewards = jax.vmap(lambda key: rollout(key, env, learner.recommend(state)).reward)(keys)
     return (rewards * discount ** jnp.arange(env.spec.horizon)).sum(1).mean()
 
 
 @functools.cache
-def compiled(function):
-    return jax.jit(function, compiler_options=compiler_options())
+def for_each_seed(function):
+    """`function(shared, *own)` over the seeds' own arguments, in one program for every call."""
+
+    def batch(shared, *own):
+        each = functools.partial(function, shared)
+        on_cpu = jax.default_backend() == "cpu"
+        found = jax.lax.map(lambda x: each(*x), own) if on_cpu else jax.vmap(each)(*own)
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), found)
+
+    return jitted(batch)
 
 
-def call(function, *arguments):
-    """With NumPy arguments, whose types are strong, so that one program serves every call."""
-    return jax.tree.map(np.asarray, compiled(function)(*arguments))
-
-
-def scores(case, label, lengths, shared):
-    """A row for each seed and checkpoint. Cases with one source share its log and first state."""
+def scores(case, label, seeds, episodes, logs):
+    """A row for each seed and checkpoint. Cases with one source share its `logs`."""
     (env, sources), table = environments(case), dict(PRESET["learners"][label])
     table.pop("episodes", None)
     learner = jt.make_learner(table.pop("name", label), **table)
     collect, discount = (learner_log, 0.99) if case == "puddle-world" else (rule_log, 1.0)
-    # Once started, these two are the same program.
-    running = learner.replace(transfer="none") if label == "pooled" else learner
-    for seed, episodes in enumerate(lengths):
-        at = repr(sources), seed
-        if at not in shared:
-            shared[at] = call(collect, stream_key(seed, Stream.SOURCE), sources)
-        if (at, label) not in shared:
-            spec = env.spec.replace(
-                capacity=shared[at].weight.size + max(lengths) * env.spec.horizon
-            )
-            shared[at, label] = call(
-                start, learner, stream_key(seed, Stream.LEARNER), spec, shared[at]
-            )
-        state = shared[at, label]
-        for number in range(episodes + 1):
-            if number:
-                state = call(episode, running, seed, number, state, env)
-            if number in PRESET["checkpoints"] or (number, label) == (0, "residual"):
-                score = float(call(value, running, seed, state, env, discount))
+    if (name := repr(sources)) not in logs:
+        logs[name] = for_each_seed(collect)(sources, seeds)
+    spec = env.spec.replace(capacity=logs[name].weight[0].size + episodes * env.spec.horizon)
+    states = for_each_seed(start)((learner, spec), seeds, logs[name])
+    for number in range(episodes + 1):
+        if number:
+            states = for_each_seed(episode)((learner, env, number), seeds, states)
+        if number in PRESET["checkpoints"] or (number, label) == (0, "residual"):
+            values = for_each_seed(value)((learner, env, discount), seeds, states)
+            for seed, score in zip(seeds, values.tolist(), strict=True):
                 yield case, label, seed, number, score
 
 
-def lengths_of(text):
-    """The episodes of each seed, from such as "8x3,2x20"."""
-    pairs = [tuple(map(int, part.split("x"))) for part in text.split(",")]
-    return [max(e for n, e in pairs if seed < n) for seed in range(max(n for n, _ in pairs))]
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("arms", nargs="+", help="LABEL=SEEDSxEPISODES[,SEEDSxEPISODES]")
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("arms", nargs="+", choices=list(PRESET["learners"]))
     parser.add_argument("--cases", nargs="+", default=[""], help="names, or their first words")
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--first-seed", type=int, default=0, help="tuning starts at 1,000")
+    parser.add_argument("--episodes", type=int, default=20)
     parser.add_argument("--csv", help="a file to add every seed's scores to")
     options = parser.parse_args()
     jt.tune_cpu()
     cache_compiled_programs()
-    shared = {}
+    seeds, logs = options.first_seed + np.arange(options.seeds, dtype=np.int32), {}
     for word in options.cases:
         known = [case for case in PRESET["cases"] if word in ("", case, case.split("-")[0])]
         for case in known or [word]:
-            arms = (arm.split("=") for arm in options.arms)
-            rows = [row for label, n in arms for row in scores(case, label, lengths_of(n), shared)]
+            rows = [r for x in options.arms for r in scores(case, x, seeds, options.episodes, logs)]
             frame = pd.DataFrame(rows, columns=["case", "arm", "seed", "episode", "value"])
             if options.csv:
                 frame.to_csv(options.csv, mode="a", header=False, index=False)
             cells = frame.groupby(["arm", "episode"], sort=False).value.agg(
-                lambda x: f"{x.mean():.1f} ± {x.sem():.1f} ({len(x)})"
+                lambda x: f"{x.mean():.1f} ± {x.sem():.1f}"
             )
             print(case, cells.unstack(fill_value="").to_string(), "", sep="\n", flush=True)
 

@@ -74,6 +74,8 @@ def program(function: F) -> F:
         return jitted(function)(*arguments)
 
     return cast(F, call)
+
+
 def cache_compiled_programs() -> Path:
     """Keep compiled programs between invocations, in the user's cache unless JAX has a place."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]

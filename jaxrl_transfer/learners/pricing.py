@@ -18,13 +18,15 @@ from jaxrl_transfer.ops.sampling import uniforms
 
 LIFETIME = 200.0
 """Episodes that are expected to come, beyond as many as have passed."""
-SAMPLING = 2.0
+SAMPLING = 1.2
 """Multiplies the optimism in the price of sampling error."""
-NEARBY, HIDDEN, REDRAWN, PRIZE = 3.0, 10.0, 40.0, 3.0
-"""Weights of the ways to be better, beside 1 for that of leading to the best known state."""
+BEST, NEARBY, HIDDEN, REDRAWN, PRIZE = 0.4, 2.5, 20.0, 40.0, 3.0
+"""Weights of the ways in which a pair may be better than it seems."""
+HIDDEN_WITH_ENDINGS = 0.6
+"""In place of `HIDDEN` once an episode has ended: a state with no data may then be an ending."""
 MARGIN = 2.0
 """With no declared bound, a reward may pass the greatest seen by this many times their spread."""
-JITTER = 0.9
+JITTER = 0.8
 """A thin pair's price varies by this share from step to step, so that an episode checks many."""
 
 
@@ -51,10 +53,12 @@ def priced_plan(
     sampling = jnp.log1p(uses * steps / episodes.clip(1) / states) * (SAMPLING * optimism)
     uses *= optimism**2
     # Pairs that have held say little of one that the policy avoids, so some doubt always remains.
-    unlike_its_data = doubt.unseen + 2 / patience * thin**2
+    unlike_its_data = doubt.unseen + 4 / patience * thin
     unlucky = doubt.unseen * (visits > 0)
     frequented = jnp.sqrt((visits.sum(-1, keepdims=True) + 1) * states / steps)
     headroom = jnp.maximum(greatest - rewards, 0)
+    ends = posterior.model.endings.any()
+    hidden = jnp.where(ends, HIDDEN_WITH_ENDINGS, HIDDEN) * ~known.all() / pairs / pairs
     surprise = (
         REDRAWN * frequented * doubt.redrawn + PRIZE * thin * unlike_its_data**3 * headroom**2
     )
@@ -62,15 +66,15 @@ def priced_plan(
         rewards,
         _limited(sampling * doubt.reward + uses / states * surprise, headroom),
         sampling * doubt.move,
-        uses / states * unlike_its_data,
+        uses / states * unlike_its_data * BEST,
         uses * unlucky * NEARBY * prior.locality,
-        uses * unlucky * HIDDEN * ~known.all() / pairs / pairs,
+        uses * unlucky * hidden / frequented,  # new states lie beyond those seldom reached
         JITTER * thin,
     )
 
     order = tie_order(None, *visits.shape[1:], allowed=spec.allowed)
     uniform, landing = uniforms(key, order.rank.shape), prior.landing[:-1]
-    after_ending = jnp.where(posterior.model.endings.any(), 0, -jnp.inf)
+    after_ending = jnp.where(ends, 0, -jnp.inf)
 
     def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Plan]:
         reward, reward_price, sampling, to_best, to_nearby, to_hidden, jitter = tables

@@ -10,6 +10,7 @@ import pandas as pd
 
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.logs.joining import source_groups
 from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.logs.names import tidy_name
 from jaxrl_transfer.ops.moments import group_moments
@@ -25,6 +26,8 @@ def to_rows(
 ) -> Transitions:
     """Rows [M, N] on the host for a task, with equal transitions merged if it is finite.
 
+    Each log is a source, unless `source_groups` joins short ones.
+
     Args:
         states, actions: Names, in the order of the task's numbers. Without them, the logs must
             hold those numbers.
@@ -33,11 +36,13 @@ def to_rows(
     with_steps = all(log.step is not None and log.step.max() < spec.horizon for log in logs)
     numbers = Numbers(spec, states, actions)
     parts = [with_whole_weights(numbers.rows(log, with_steps)) for log in logs]
+    sizes = np.array([len(part.weight) for part in parts])
+    parts = [_joined([parts[at] for at in group]) for group in source_groups(sizes, sizes.max())]
     length = max(len(part.weight) for part in parts)
     if len(parts) * length > MOST_PADDED_ROWS:
         raise UserError(
             f"{len(parts):,} logs of up to {length:,} distinct rows are more than the limit of "
-            f"{MOST_PADDED_ROWS:,} in all. Join the short logs into fewer."
+            f"{MOST_PADDED_ROWS:,} in all. Use a sample of them."
         )
 
     def stacked(*columns: np.ndarray) -> np.ndarray:
@@ -47,6 +52,10 @@ def to_rows(
         return padded
 
     return jax.tree.map(stacked, *parts)
+
+
+def _joined(parts: Sequence[Any]) -> Transitions:
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: np.concatenate(x), *parts)
 
 
 def with_whole_weights(rows: Any) -> Transitions:
@@ -77,7 +86,7 @@ class Numbers:
         if spec.by_stage and (cut := log.unfinished) and cut.step is not None:
             # At the last step of the horizon, a row needs no next state.
             last = self._unmerged(cut.select(cut.step == spec.horizon - 1), True)
-            rows = jax.tree.map(lambda *x: np.concatenate(x), rows, last)
+            rows = _joined([rows, last])
         return _merged(rows) if spec.num_states else rows
 
     def _unmerged(self, log: Log, with_steps: bool) -> Transitions:

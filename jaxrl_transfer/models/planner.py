@@ -41,6 +41,8 @@ SHAKE = 0.7
 the policy drifts among them. Random actions would do that too, but they weaken the motor."""
 UNTRIED = 0.5
 """How much better than the sources say a place may be, in typical rewards, if it is untried."""
+HEARSAY = 0.3
+"""How novel a place is that only a source has seen, beside 1 for one that no data has."""
 INPUT_SCALE, OUTPUT_SCALE, LARGE_ERROR = 2.0, 0.1, 0.3
 """For the network. Past `LARGE_ERROR` its loss is linear, so cliffs do not drown gentle slopes."""
 
@@ -177,9 +179,12 @@ class Planner(PyTree):
         unknown, untried = novelty.reshape(2, -1, LANES) * ~outcome.ended
         doubt = jnp.minimum((jnp.abs(steps.doubt) / frame.outputs.unit[:, None]).max(1), 1)
         # Hope stops at the best reward known, or the policy would sit in any untried spot.
-        hope = self.curiosity * self._reward_unit * (doubt + UNTRIED * untried)
-        reward = jnp.stack([outcome.reward, frame.plausible(outcome.reward + hope)], 1)
-        extra = jnp.stack([-unknown * self.caution, self.curiosity * unknown], 1)
+        # A cost that the target has never confirmed must not bar the way for ever.
+        hope = self._reward_unit * (doubt + UNTRIED * untried)
+        hope += untried * (frame.greatest[-1] - outcome.reward)
+        hoped = frame.plausible(outcome.reward + self.curiosity * hope)
+        reward, novel = jnp.stack([outcome.reward, hoped], 1), unknown + HEARSAY * untried
+        extra = jnp.stack([-self.caution * novel, self.curiosity * novel], 1)
         reward = self._reward(reward, outcome.ended[:, None]) + (1 - self.discount) * extra
         carried = self.discount * ~outcome.ended[:-1, None]
 

@@ -69,11 +69,18 @@ class Regression(Approximator):
     gains: Array
     noise: Array
 
-    def fit(self, examples: Examples, key: Array | None = None, effort: ArrayLike = 1.0) -> Self:
+    def fit(
+        self,
+        examples: Examples,
+        key: Array | None = None,
+        effort: ArrayLike = 1.0,
+        cut_off: ArrayLike = 0,
+    ) -> Self:
         """From labels [K, N] in standard units and weights [N], in random order, padding last.
 
         Args:
             effort: The share of the search for length scales to make, from the present ones.
+            cut_off: [K, N] 1 where a label is only a lower bound, and -1 where it is an upper one.
         """
         choice_key, search_key, draw_key = sampling.split(
             jax.random.key(0) if key is None else key, 3
@@ -90,9 +97,9 @@ class Regression(Approximator):
         draws, guess = sampling.normal(sampling.uniforms(draw_key, shape)(0)), self.noise**2
         posterior = jax.vmap(_posterior, (None, None, None, 0, 0, 0, 0, 0))
 
-        def refit(number: Array, carry: tuple[Self, Array]) -> tuple[Self, Array]:
-            fit, weight = carry
-            weighted = examples.replace(weight=weight)
+        def refit(number: Array, carry: tuple[Self, Examples]) -> tuple[Self, Examples]:
+            fit, weighted = carry
+            weight = weighted.weight
             fit = fit._searched(_pilot(weighted), moves, first + number * trials, trials)
             whitener = fit._whitener()
             moment, sums, squares = fit._moments(whitener, weighted)
@@ -108,12 +115,18 @@ class Regression(Approximator):
             )
             fit = fit._collapsed(whitener, coefficients.swapaxes(0, 1))
             fit = fit.replace(noise=jnp.sqrt(variance))
-            misses = jnp.abs(examples.labels - fit.predict(examples.inputs))
+            predicted = fit.predict(examples.inputs)
+            beyond = cut_off * (predicted - examples.labels) > 0
+            labels = jnp.where(beyond, predicted, examples.labels)
+            misses = jnp.abs(labels - predicted)
             typical = 1.25 * matmul(misses, weight) / jnp.maximum(weight.sum(), 1e-9)
             size = (misses / (typical[:, None] + 1e-3))[: self.robust].max(0, initial=OUTLIER)
-            return fit, examples.weight * (OUTLIER / size) ** 2
+            return fit, Examples(examples.inputs, labels, examples.weight * (OUTLIER / size) ** 2)
 
-        start = self.replace(landmarks=chosen * self.lengths[:, None]), examples.weight
+        # Bounds hardly count until there is a fit to say what lies beyond them.
+        bounded = jnp.broadcast_to(cut_off, examples.labels.shape).any(0)
+        exact = examples.replace(weight=examples.weight * jnp.where(bounded, 0.01, 1))
+        start = self.replace(landmarks=chosen * self.lengths[:, None]), exact
         return jax.lax.fori_loop(0, PASSES, refit, start)[0]
 
     def predict(self, inputs: Inputs) -> Array:

@@ -62,6 +62,10 @@ class Frame(PyTree):
         """States [..., d, N] kept to their limits."""
         return jnp.clip(points, self.least[:-1, None], self.greatest[:-1, None])
 
+    def wall(self, points: Array) -> Array:
+        """[d, N] 1 at an upper limit and -1 at a lower one, where a step was cut short; else 0."""
+        return 1 * (points >= self.greatest[:-1, None]) - (points <= self.least[:-1, None])
+
     def plausible(self, reward: Array) -> Array:
         return jnp.clip(reward, self.least[-1], self.greatest[-1])
 
@@ -135,7 +139,10 @@ class World(PyTree):
         )
         labels = (_outputs(rows) - base) / frame.outputs.unit[:, None]
         regression = self.regression.replace(noise=self._expected_noise()).fit(
-            Examples(inputs, labels, rows.weight * kept), regression_key, effort
+            Examples(inputs, labels, rows.weight * kept),
+            regression_key,
+            effort,
+            jnp.pad(frame.wall(rows.next_obs.T), [(0, 1), (0, 0)]),
         )
 
         steps = rows.obs.T, jax.nn.one_hot(rows.action, self.actions, axis=0), rows.next_obs.T

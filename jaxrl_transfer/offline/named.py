@@ -10,6 +10,7 @@ import pandas as pd
 
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.logs.joining import FREE_SOURCES, source_groups
 from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.logs.names import as_written, coordinates, natural_order, plain_spelling
 from jaxrl_transfer.logs.rows import Numbers
@@ -18,8 +19,6 @@ from jaxrl_transfer.logs.table import Origin
 MOST_PAIRS = 10_000_000
 MOST_COUNTS = 200_000_000
 """Of logs times pairs."""
-FREE_SOURCES, FREE_COUNTS = 8, 1_000_000
-"""Counts may take this many times the room of the logs' distinct rows, and so many more."""
 FEWEST_EPISODES = 3
 """If this many all stop at states that no log ever leaves, there is no time limit at work."""
 
@@ -108,23 +107,13 @@ class NamedLogs:
         )
 
     def with_few_sources(self) -> Self:
-        """With short logs joined, if a table of counts for each would dwarf the logs themselves.
-
-        Every log's table has room for all edges, so one long log would multiply many short ones.
-        """
+        """With short logs joined, if a table of counts for each would dwarf the logs themselves."""
         target, *sources = self.logs
-        if len(sources) <= FREE_SOURCES:
+        if len(sources) <= FREE_SOURCES:  # spare merging their rows
             return self
         sizes = np.array([len(rows.weight) for rows in self.rows(self.spec())])
-        each = sizes.max() + len(self.states) * len(self.actions)
-        most = max((FREE_SOURCES * sizes.sum() + FREE_COUNTS) // each, FREE_SOURCES)
-        if len(sources) <= most:
-            return self
-        order = np.argsort(-sizes[1:], kind="stable")
-        groups = [
-            *order[: most // 2, None],
-            *np.array_split(np.sort(order[most // 2 :]), most // 2),
-        ]
+        room = sizes.max() + len(self.states) * len(self.actions)
+        groups = source_groups(sizes[1:], room, sizes[0])
         joined = [self._joined([sources[at] for at in group]) for group in groups]
         return dataclasses.replace(self, logs=[target, *joined])
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer.core.pytree import PyTree, static
-from jaxrl_transfer.ops.lanes import lane_entry, settled, write_rows
+from jaxrl_transfer.ops.lanes import lane_entry, segment_sum, settled, write_rows
 
 FEW_ROWS = 64
 """Up to this many rows are compared with each other, in place of being sorted."""
@@ -146,11 +146,11 @@ class SparseEdges(Edges):
 
     def expect(self, weights: Array, h: Array, values: Array) -> Array:
         terms = at_stage(weights, h) * values[at_stage(self.successor, h)]
-        return self._sum_by_pair(terms, at_stage(self.pair, h))
+        return self._sum_by_pair(terms, at_stage(self._owner, h))
 
     def total(self, on_edges: Array) -> Array:
         """[T, S, A] sum of an edge array over each pair's successors."""
-        return jax.vmap(self._sum_by_pair)(jnp.where(self._filled, on_edges, 0), self.pair).mT
+        return jax.vmap(self._sum_by_pair)(on_edges, self._owner).mT
 
     def spread(self, on_pairs: Array) -> Array:
         """Each pair's entry of [T, S, A], on all of its edges."""
@@ -183,9 +183,14 @@ class SparseEdges(Edges):
     def _filled(self) -> Array:
         return jnp.arange(self.shape[1]) < self.size[:, None]
 
+    @property
+    def _owner(self) -> Array:
+        """`pair`, with empty slots pointing past the last one."""
+        return jnp.where(self._filled, self.pair, self.pairs[1] * self.pairs[2])
+
     def _sum_by_pair(self, terms: Array, pair: Array) -> Array:
         _, states, actions = self.pairs
-        return jax.ops.segment_sum(terms, pair, actions * states).reshape(actions, states)
+        return segment_sum(terms, pair, actions * states).reshape(actions, states)
 
     def _find_few(
         self, stage: Array, pair: Array, successor: Array, wanted: Array

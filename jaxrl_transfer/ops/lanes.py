@@ -1,5 +1,6 @@
 """What needs care when runs share a `vmap`, or differs by device: branches, loops and LAPACK."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,10 @@ T = TypeVar("T")
 
 MOST_UNROLLED = 32
 """The longest loop that an accelerator unrolls whole. Compiling takes time in proportion."""
+
+LARGE_TABLE = 2**15
+"""Entries of a table whose lanes are best taken in turn on a CPU."""
+
 
 def by_device(*arguments: Any, cpu: Callable[..., T], accelerator: Callable[..., T]) -> T:
     """One of two forms of the same computation, chosen when the program is lowered."""
@@ -57,6 +62,25 @@ def write_rows(write: Callable[[T, Any], T], tables: T, rows: Any) -> T:
         return jax.lax.scan(lambda tables, row: (write(tables, row), None), tables, rows)[0]
 
     return by_device(tables, rows, cpu=one_at_a_time, accelerator=write)
+
+
+def segment_sum(terms: Array, segment: Array, count: int) -> Array:
+    """`jax.ops.segment_sum` of short segments, whose result no order of addition can change.
+
+    To promise that for floats, a GPU sorts them and makes a dozen passes. Integers need neither.
+    """
+    plain = functools.partial(jax.ops.segment_sum, num_segments=count)
+    if terms.dtype != jnp.float32:
+        return plain(terms, segment)
+
+    @jax.custom_jvp
+    def in_fixed_point(terms: Array, segment: Array) -> Array:
+        largest = jax.ops.segment_max(jnp.abs(terms), segment, count)
+        unit = (largest * plain(jnp.ones_like(segment), segment).clip(1) / 2**30).clip(2.0**-120)
+        return unit * plain(jnp.rint(terms / lane_entry(unit, segment)).astype(jnp.int32), segment)
+
+    in_fixed_point.defjvps(lambda change, _, terms, segment: plain(change, segment), None)
+    return by_device(terms, segment, cpu=plain, accelerator=in_fixed_point)
 
 
 @jax.custom_batching.custom_vmap
@@ -107,6 +131,36 @@ def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
         return jax.tree.map(lambda new, old: jnp.where(flag, new, old), compute(), otherwise)
 
     return jax.lax.cond(any_lane(flag), selected, lambda: otherwise)
+
+
+def in_cache(function: Callable[..., T], table: Array, *more: Any) -> T:
+    """`function(table, *more)`. If each lane has a large table, a CPU takes the lanes in turn.
+
+    A batch would go through main memory at every pass, where one table stays in the cache.
+    """
+    if jnp.size(table) < LARGE_TABLE:
+        return function(table, *more)
+    whole = jax.custom_batching.custom_vmap(function)
+
+    @whole.def_vmap
+    def rule(size: int, batched: Any, *arguments: Any) -> Any:
+        def lane(index: Array) -> T:
+            return whole(
+                *jax.tree.map(lambda own, x: x[index] if own else x, batched, [*arguments])
+            )
+
+        if batched[0]:
+            found = jax.lax.map(lane, jnp.arange(size))
+        else:
+            found = jax.vmap(function, jax.tree.map(lambda own: 0 if own else None, batched))(
+                *arguments
+            )
+        return found, jax.tree.map(lambda _: True, found)
+
+    # JAX cannot differentiate a custom `vmap` rule in reverse, so derivatives bypass it.
+    on_cpu = jax.custom_jvp(lambda *arguments: whole(*arguments))
+    on_cpu.defjvp(functools.partial(jax.jvp, function))
+    return by_device(table, *more, cpu=on_cpu, accelerator=function)
 
 
 def unbatched_on_cpu(factorise: Callable[[Any], T], matrix: Any) -> T:

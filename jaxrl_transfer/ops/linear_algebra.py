@@ -80,14 +80,20 @@ class Cholesky(PyTree):
 
 def _substitute(lower: Array, rows: Array, transposed: bool) -> Array:
     def solve(both: tuple[Array, Array]) -> Array:
-        return jax.lax.linalg.triangular_solve(*both, lower=True, transpose_a=transposed)
+        upper, rows = both
+        return jax.lax.linalg.triangular_solve(upper.T, rows, lower=True, transpose_a=transposed)
 
-    return unbatched_on_cpu(solve, (lower, rows))  # type: ignore[arg-type]
+    return unbatched_on_cpu(solve, (lower.T, rows))  # type: ignore[arg-type]
 
 
 @jax.custom_jvp
 def _factor(matrix: Array) -> Array:
-    return unbatched_on_cpu(jax.lax.linalg.cholesky, matrix)
+    """LAPACK works by columns, so factors go to and from it transposed, which moves no data."""
+
+    def upper(matrix: Array) -> Array:
+        return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
+
+    return unbatched_on_cpu(upper, matrix).T
 
 
 @_factor.defjvp

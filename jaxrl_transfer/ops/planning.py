@@ -37,15 +37,22 @@ def backward_induction(
     allowed: Array | None = None,
 ) -> Plan:
     """Optimal values and a greedy policy."""
-    dynamics = Dynamics.of(transitions)
-    order = tie_order(key, *dynamics.edges.pairs[1:], allowed=allowed)
 
-    def backup(values: Array, h: Array, reward: Array) -> tuple[Array, Plan]:
-        q = reward + discount * dynamics.expect(h, values)
-        values, action, _ = greedy(q, order)
-        return values, Plan(q.T, values, action)
+    def plan(transitions: Any, rewards: Array, discount: Array, key: Any, allowed: Any) -> Plan:
+        dynamics = Dynamics.of(transitions)
+        order = tie_order(key, *dynamics.edges.pairs[1:], allowed=allowed)
 
-    return scan_stages(backup, jnp.zeros(order.rank.shape[1]), dynamics, horizon, rewards)[1]
+        def backup(values: Array, h: Array, reward: Array) -> tuple[Array, Plan]:
+            q = reward + discount * dynamics.expect(h, values)
+            values, action, _ = greedy(q, order)
+            return values, Plan(q.T, values, action)
+
+        return scan_stages(backup, jnp.zeros(order.rank.shape[1]), dynamics, horizon, rewards)[1]
+
+    more: Any = rewards, discount, key, allowed
+    if isinstance(transitions, Dynamics):
+        return plan(transitions, *more)
+    return lanes.in_cache(plan, transitions, *more)
 
 
 def evaluate_policy(transitions: Array | Dynamics, rewards: Array, policy: Array) -> Array:

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.pytree import PyTree
+from jaxrl_transfer.ops.lanes import in_cache
 from jaxrl_transfer.ops.linear_algebra import Cholesky, flat_sqrt, matmul
 
 
@@ -64,8 +65,12 @@ class DualRidge(_Factored):
         if floor is None:
             floor = least_noise(used.sum(), jnp.where(used, jnp.diagonal(gram), 0).max())
         scale = flat_sqrt(_precision(weight, ridge, floor))
-        scaled = scale[:, None] * jnp.where(used[:, None] & used, gram, 0) * scale
-        return cls(Cholesky.of(scaled), scale, jnp.maximum(ridge, floor))
+
+        def upper(gram: Array, used: Array, scale: Array) -> Array:
+            scaled = scale[:, None] * jnp.where(used[:, None] & used, gram, 0) * scale
+            return Cholesky.of(scaled).lower.T  # as LAPACK leaves it
+
+        return cls(Cholesky(in_cache(upper, gram, used, scale).T), scale, jnp.maximum(ridge, floor))
 
     def solve(self, labels: Array) -> Array:
         """[..., N] coefficients for `labels` [..., N]."""
@@ -213,8 +218,9 @@ def second_moment(features: Array, weight: Array) -> Array:
     """[F, F] weighted sum of the outer products of `features` [N, F]."""
     chex.assert_rank(weight, 1)
     chex.assert_shape(features, (len(weight), None))
-    features = jnp.where(weight[:, None] > 0, features, 0)
-    return matmul(features.T * weight, features)
+    # One scaled copy serves as both factors, which halves the memory that a batch goes through.
+    scaled = jnp.where(weight[:, None] > 0, features * flat_sqrt(weight)[:, None], 0)
+    return matmul(scaled.T, scaled)
 
 
 def nystrom_map(gram: Array) -> Array:

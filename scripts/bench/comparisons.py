@@ -132,14 +132,12 @@ def _rows(work, seconds, limit):
     if "missing" in one:
         yield [work.name, f"missing: {one['missing']}", *[""] * 8]
         return
-    fill = "batch_width" not in work.arguments["config"] and "5 seeds" not in work.name
     every = launch(
         "ours",
         "sweep",
         one_core=False,
         cache=_folder(json.dumps(work.arguments)).name,
         seconds=seconds,
-        fill=fill,
         **work.arguments,
     )
     row = [

@@ -5,17 +5,10 @@ import jax
 from bench.timing import measure, serve
 from jaxrl_transfer.sweep import api, program, workers
 
-LANES_ON_AN_ACCELERATOR = 16_384
 
+def sweep(config, seconds, grow="episodes", unit=1, tries=5):
+    """Episodes a second, times `unit`. `grow` is the key that is raised to make a long run."""
 
-def sweep(config, seconds, grow="episodes", fill=False, unit=1, tries=5):
-    """Episodes a second, times `unit`. `grow` is the key that is raised to make a long enough run.
-
-    With `fill`, an accelerator gets enough seeds to fill it.
-    """
-    if fill and workers.local_pools()[0].platform != "cpu":
-        config = config | {"seeds": LANES_ON_AN_ACCELERATOR // unit}
-        grow = None if grow == "seeds" else grow
     compiling = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, duration, **_: (
@@ -39,7 +32,8 @@ def sweep(config, seconds, grow="episodes", fill=False, unit=1, tries=5):
 
 
 def machine():
-    return {"pools": [pool.name for pool in workers.local_pools()], "jax": jax.__version__}
+    names = [pool.name for pool in workers.local_pools()]
+    return {"pools": names, "jax": jax.__version__, "has_accelerator": len(names) > 1}
 
 
 if __name__ == "__main__":
