@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that --help is instant."""
 
+import atexit
+import gc
 import importlib.metadata
 import io
 import sys
@@ -41,6 +43,9 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Imports and tracing make millions of objects that last, and looking them over takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

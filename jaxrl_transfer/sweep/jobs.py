@@ -56,6 +56,10 @@ def start(
     return start_with_room(run, capacity)
 
 
+def compile_loop(device: Any, leaves: list[Any], variant: Variant) -> None:
+    program_for(variant).executable("advance", device)
+
+
 def advance(
     device: Any,
     leaves: list[Any],

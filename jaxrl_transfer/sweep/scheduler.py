@@ -63,6 +63,8 @@ class Scheduler:
     def run(self, listener: Listener) -> None:
         left, reached = len(self.plan.batches), dict[Batch, int]()
         largest = max((batch.bytes for batch in self.plan.batches), default=1)
+        if self.workers.share_memory:
+            threading.Thread(target=self._compile_ahead).start()
         try:
             while left:
                 for pool in self.workers.pools:
@@ -80,6 +82,14 @@ class Scheduler:
         finally:
             self._stopping.set()
             self._save(snapshots=True)
+
+    def _compile_ahead(self) -> None:
+        """Loops take longest to compile, so they begin while batches still collect and start."""
+        fixed = (x for x in self.plan.batches if not x.lanes[0][0].facts.margin)
+        with contextlib.suppress(Exception):  # the batch that needs the loop will raise it
+            for variant in dict.fromkeys(batch.variant for batch in fixed):
+                if not self._stopping.is_set():
+                    self.workers.run(jobs.compile_loop, 0, [], variant)
 
     def _keep(self, batch: Batch, record: Record) -> None:
         if self.store.folder and not record.finished:

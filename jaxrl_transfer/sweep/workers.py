@@ -69,7 +69,7 @@ def local_versions() -> dict[str, str]:
 class Workers(Protocol):
     """Attributes:
     call_seconds: How long one job should take: long beside its overhead, short beside a minute.
-    share_memory: Whether all jobs on a CPU draw on one machine's memory.
+    share_memory: Whether jobs run in this process, with its memory and its compiled programs.
     """
 
     pools: list[Pool]
