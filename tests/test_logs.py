@@ -297,3 +297,16 @@ def test_a_sweep_takes_named_logs_and_its_sizes_from_the_task(write, tmp_path):
         [learners.source-policy]
     """
     assert run_sweep(write(text, "sweep.toml")).summary["value"].tolist() == [-13]
+
+
+def test_many_short_logs_beside_a_long_one_take_room_in_line_with_their_rows():
+    def log(rows, reward):
+        state = np.arange(rows)
+        columns = {"state": state, "action": 0, "reward": reward, "next_state": state}
+        return read_log(pd.DataFrame(columns))
+
+    logs, spec = [log(50_000, -1.0), *(log(10, 1.0 + n) for n in range(59))], Spec(5, 1, 50_000)
+    rows = to_rows(logs, spec)
+    assert rows.weight.size < 30 * 50_000 and rows.weight.sum() == 50_590
+    assert (rows.reward[0] == -1).all() and (rows.weight * rows.reward)[1:].sum() == 17_700
+    assert len(to_rows(logs[1:], spec).weight) == 59

@@ -58,6 +58,20 @@ def test_shift_finds_the_reversed_valve_and_the_rent():
     assert b"step in heat" in page.page_bytes(wording.of_shift(table), picture.of_shift(table), [])
 
 
+def test_shift_finds_a_limit_that_has_moved():
+    def log(limit, seed):
+        rng = np.random.default_rng(seed)
+        state, action = rng.uniform(-1, 1, 1000), rng.integers(2, size=1000)
+        after = state + 0.2 * (2 * action - 1) + rng.normal(0, 0.01, 1000)
+        columns = {"state_0": state, "action": action, "reward": 1.0, "next_state_0": after}
+        return pd.DataFrame(columns).assign(terminated=np.abs(after - limit) > 0.6)
+
+    for limit, verdict in ((0, "same"), (0.3, "changed")):
+        table = offline.shift(log(0, 0), log(limit, 1)).set_index("quantity")
+        assert table.loc["chance of ending", "verdict"].tolist() == [verdict] * 2
+        assert "changed" not in table.drop("chance of ending")["verdict"].tolist()
+
+
 def test_fit_and_evaluate_hold_the_true_values(tmp_path):
     def thermostat(state, rng):
         return np.where(state[:, 0] > 20, "open", "shut")

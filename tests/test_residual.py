@@ -92,6 +92,22 @@ def test_a_wall_is_found_and_is_not_taken_for_noise(correct):
     assert (world.noise[:2] / UNIT > 0.001).all() and (world.noise[:2] / UNIT < 0.01).all()
 
 
+def test_steps_that_a_wall_cut_short_are_not_taken_for_weak_moves(correct):
+    rows = log(1000, 1, 1)
+    stuck = np.arange(1000) >= 100
+    x = np.c_[np.full(1000, -2.0), np.linspace(-1, -0.3, 1000)]
+    after = np.maximum(moved(x, rows.action, 1), [-2, -9])
+    rows = rows.replace(
+        obs=np.where(stuck[:, None], x * UNIT + ORIGIN, rows.obs),
+        next_obs=np.where(stuck[:, None], after * UNIT + ORIGIN, rows.next_obs),
+        reward=np.where(stuck, -1000 - x[:, 1] ** 2, rows.reward),
+        terminated=rows.terminated & ~stuck,
+    )
+    near = np.resize([[-1.8, -0.8], [-1.7, -0.5]], GRID.shape)
+    step = predictions(correct(rows), near)[0][0, 0] / UNIT[0]
+    np.testing.assert_allclose(step, 0.2 * near[:, 1], atol=0.015)
+
+
 def test_the_target_moves_a_goal_and_none_appears_far_from_the_data(correct):
     places = np.resize([[0.7, 0.8], [1.15, 0.8], [1.95, 0.8], [-9, 0], [0, -9]], GRID.shape)
     for rows, expected in ((log(0, 1, 1), [0, 0, 1, 0, 0]), (log(1000, 1, 1, 1), [0, 1, 1, 0, 0])):

@@ -125,7 +125,7 @@ class Regression(Approximator):
 
         # Bounds hardly count until there is a fit to say what lies beyond them.
         bounded = jnp.broadcast_to(cut_off, examples.labels.shape).any(0)
-        exact = examples.replace(weight=examples.weight * jnp.where(bounded, 0.01, 1))
+        exact = examples.replace(weight=examples.weight * jnp.where(bounded, 1e-6, 1))
         start = self.replace(landmarks=chosen * self.lengths[:, None]), exact
         return jax.lax.fori_loop(0, PASSES, refit, start)[0]
 

@@ -33,7 +33,7 @@ def vector_shifts(logs: list[Log], exact_names: bool) -> list[tuple[pd.DataFrame
     found = []
     for source in logs[1:]:
         old = to_rows([source], spec, None, list(actions))
-        corrections, noise = jax.device_get(
+        corrections, noise, chance = jax.device_get(
             _corrections(Residual(), spec, old, new, new.obs[rows].T)
         )
         outputs = np.c_[source.reward, source.next_state - source.state]  # type: ignore[operator]
@@ -41,22 +41,18 @@ def vector_shifts(logs: list[Log], exact_names: bool) -> list[tuple[pd.DataFrame
         counts = [np.bincount(x.action.ravel(), x.weight.ravel(), len(actions)) for x in (old, new)]
         # The reward is the model's last output, and the table's first.
         corrections, noise = np.roll(corrections, 1, 2) / unit[:, None], np.roll(noise, 1) / unit
-        parts = [
-            _judged(
-                corrections[:, a][..., new.action[rows] == a],
-                noise,
-                unit,
-                min(x[a] for x in counts),
-            ).assign(
-                action=name,
-                quantity=quantities,
-                source_count=int(counts[0][a]),
-                target_count=int(counts[1][a]),
-            )
-            for a, name in enumerate(as_written(actions))
-        ]
+        parts = []
+        for a, name in enumerate(as_written(actions)):
+            own, least = corrections[:, a][..., new.action[rows] == a], min(x[a] for x in counts)
+            part = _judged(own, noise, unit, least).assign(quantity=quantities)
+            if source.terminated.any() or target.terminated.any():
+                weight = new.weight * (new.action == a) * (least > 0)
+                part = pd.concat([part, _judged_endings(new.terminated, chance, weight)])
+            sizes = {"source_count": int(counts[0][a]), "target_count": int(counts[1][a])}
+            parts.append(part.assign(action=name, **sizes))
         table = pd.concat(parts, ignore_index=True)
-        table = table[[*table.columns[-4:], *table.columns[:-4]]]
+        first = ["action", "quantity", "source_count", "target_count"]
+        table = table[[*first, *table.columns.drop(first)]]
         found.append((table, _findings(table)))
     return found
 
@@ -81,6 +77,21 @@ def _judged(
     return pd.DataFrame(columns).assign(distance=size, p_changed=changed.round(4), verdict=verdict)
 
 
+def _judged_endings(ended: np.ndarray, chance: np.ndarray, weight: np.ndarray) -> pd.DataFrame:
+    """Whether the target's rows [N] end where the source's model gives them a `chance` to."""
+    rows, miss = weight.sum() or np.nan, ended - chance.astype(float)
+    # Squared, so that an ending which has moved does not cancel against its old place.
+    noise = weight @ (chance * (1 - chance))
+    excess, endings = weight @ miss**2 - noise, weight @ np.maximum(ended, chance)
+    deviation = np.sqrt(noise + max(excess, 0) + 1)
+    changed = stats.norm.cdf((excess - SLIGHT * endings) / deviation) if rows > 0 else 0.5
+    shift, half = weight @ miss / rows, 2 * np.sqrt(weight @ miss**2 + 1) / rows
+    row = {"shift": shift, "low": shift - half, "high": shift + half}
+    row |= {"distance": np.sqrt(max(excess, 0) / max(endings, 1)), "p_changed": round(changed, 4)}
+    verdict = verdicts(np.array([changed]), excess + 1.65 * deviation < MATTERS * endings)
+    return pd.DataFrame([row]).assign(verdict=verdict, quantity="chance of ending")
+
+
 def _findings(table: pd.DataFrame) -> list[str]:
     words = []
     for quantity, rows in table.dropna().groupby("quantity", sort=False):
@@ -102,11 +113,16 @@ def _findings(table: pd.DataFrame) -> list[str]:
 @program
 def _corrections(
     learner: Residual, spec: Spec, source: Transitions, target: Transitions, points: Array
-) -> tuple[Array, Array]:
-    """[1 + D, A, K, N] the mean correction and draws of it, and [K] the noise."""
+) -> tuple[Array, Array, Array]:
+    """[1 + D, A, K, N] the mean correction and draws of it, [K] the noise, and the source's chance
+    that each of the target's rows ends.
+    """
     keys = jax.random.split(jax.random.key(0))
-    world = learner.update(
-        keys[0], learner.init(keys[1], spec, source), target
-    ).world  # no plan is used
+    first = learner.init(keys[1], spec, source)  # whose plans are never read, and so never made
+    world = learner.update(keys[0], first, target).world
     draws = jax.lax.map(lambda x: world.correction(points, x[None])[0], np.arange(1 + world.draws))
-    return draws, world.noise
+    return (
+        draws,
+        world.noise,
+        first.world.ending_chance(target.obs.T, target.action, target.next_obs.T),
+    )
