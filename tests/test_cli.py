@@ -63,7 +63,7 @@ def test_a_sweep_and_its_report(capsys, tmp_path):
         ("source.collect=uniform", "source.episodes is required"),
         ("grid.task.gap=0.1", "needs a list"),
         ("grid.task.gap=[0.1, 0.1]", "twice"),
-        ("grid.learners.nobody.delta=[0.1]", "Unknown learner in grid key"),
+        ("grid.learners.nobody.delta=[0.1]", "Unknown learner in the key"),
         ("grid.task.gap=[0.1", "not a TOML value"),
         ("seeds.first=1", "not a table"),
         ("source={collect='uniform', episodes=-1}", "at least 0"),

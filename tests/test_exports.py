@@ -250,3 +250,12 @@ def test_a_learner_can_refuse_a_reward_that_merging_would_hide():
     source = make_source("logs", logs=[log]).load(tiny_task())
     with pytest.raises(UserError, match="The DataFrame has a reward of -1"):
         source.check(make_learner("certify"), tiny_task())
+
+
+def test_a_column_that_may_order_the_rows_is_not_passed_over():
+    days = ["2025-01-03", "2025-01-02", "2025-01-01"]
+    log = pd.DataFrame({"episode": 1, "Day": days, "state": [*"cba"], "action": "go", "cost": 1})
+    with pytest.raises(UserError, match='--column "date=Day"'):
+        read_log(log)
+    assert list(read_log(log, {"date": "Day"}).next_state) == ["c", "b"]
+    assert list(read_log(log, {"date": None}).next_state) == ["b", "a"]

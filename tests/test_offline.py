@@ -6,6 +6,7 @@ serves them all.
 
 import html
 import json
+import re
 import subprocess
 import sys
 
@@ -103,6 +104,22 @@ def test_a_failure_that_shows_only_in_the_reward_counts_too(offset):
     for old, new in (((5, 500), (4, 200)), ((50, 5000), (10, 500))):
         assert "same" not in set(offline.shift(failing(*old), failing(*new))["verdict"])
     assert set(offline.shift(failing(200, 20_000), failing(200, 20_000))["verdict"]) == {"same"}
+
+
+def test_a_shift_is_shared_however_few_and_unlike_the_pairs():
+    rng, means = np.random.default_rng(0), -np.array([[1, 2], [6, 9], [0, 18], [3, 3]]) * 100
+    old, new = (sites(rng, means - rise, 300, 20) for rise in (0, 30))
+    (found,) = offline.shift(old, new).attrs["shared"]
+    middle, low, high = map(float, re.findall(r"(?:by|:|to) ([\d.]+)", found))
+    assert found.startswith("Every reward fell") and 27 < low < 30 < high < 33 and low < middle
+
+
+def test_a_misspelt_policy_is_refused():
+    log = pd.DataFrame({"state": ["Gut", "Müde"], "action": ["Fahren", "Wartung"], "reward": 1})
+    log["next_state"] = ["Müde", "Gut"]
+    for wrong, right in (("Muede", "Müde"), ("Wartng", "Wartung")):
+        with pytest.raises(UserError, match=f"'{wrong}' may be the logs' '{right}'"):
+            offline.evaluate(log[["state", "action"]].replace(right, wrong), log, log, 3)
 
 
 def test_shift_leads_with_what_moved_in_common_from_each_source():

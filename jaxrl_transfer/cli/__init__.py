@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib.metadata
 import io
+import os
 import sys
 from typing import Annotated
 
@@ -46,6 +47,8 @@ def main(arguments: list[str] | None = None) -> None:
     # Imports and tracing make millions of objects that last, and looking them over takes seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    # JAX 0.10 logs a harmless error about the CPU's features whenever it reuses a program.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -16,7 +16,7 @@ MOST_PRINTED_ROWS = 10
 FORMS = "CSV, Excel, Parquet, Feather, JSON lines, npz, or minari:ID."
 
 Sources = Annotated[
-    list[Path], typer.Option(metavar="LOG", help=f"An earlier log; repeat for more. {FORMS}")
+    list[Path] | None, typer.Option(metavar="LOG", help=f"An earlier log; repeat for more. {FORMS}")
 ]
 Target = Annotated[Path, typer.Option(metavar="LOG", help="The log of the system as it is now.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
@@ -78,9 +78,9 @@ def shift(
 
 
 def fit(
-    source: Sources,
     target: Target,
     out: Out,
+    source: Sources = None,
     horizon: Horizon = None,
     discount: Discount = None,
     start: Start = None,
@@ -96,7 +96,7 @@ def fit(
     tables["more-data.csv"] = "more_data"
     output.check_free(out, [*tables, "fit.json", "fit.html", "agent.safetensors"])
     asked = _asked(horizon, discount, start, baseline, column, by_step, exact_names)
-    (*sources, now), inputs = _read([*source, target], asked["columns"])
+    (*sources, now), inputs = _read(_distinct(source, target), asked["columns"])
 
     from jaxrl_transfer.core.tables import csv_bytes
     from jaxrl_transfer.offline import fitting, picture, wording
@@ -113,8 +113,8 @@ def evaluate(
     policy: Annotated[
         Path, typer.Argument(help="A table of state and action, and perhaps step and probability.")
     ],
-    source: Sources,
     target: Target,
+    source: Sources = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The folder to write to, if any.")
     ] = None,
@@ -132,7 +132,7 @@ def evaluate(
     if out:
         output.check_free(out, ["support.csv", "evaluate.json", "evaluate.html"])
     asked = _asked(horizon, discount, start, baseline, column, by_step, exact_names)
-    (*sources, now), inputs = _read([*source, target], asked["columns"])
+    (*sources, now), inputs = _read(_distinct(source, target), asked["columns"])
 
     from jaxrl_transfer.core.tables import csv_bytes
     from jaxrl_transfer.offline import fitting, picture, wording
@@ -194,6 +194,16 @@ def _summary(found: Any, asked: dict[str, Any]) -> bytes:
     return f"{json.dumps(summary, indent=2)}\n".encode()
 
 
+def _distinct(sources: list[Path] | None, target: Path) -> list[Path]:
+    paths = [*(sources or ()), target]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise UserError(
+            "One log is given twice, so its rows would count double. With no earlier log, "
+            "leave out --source."
+        )
+    return paths
+
+
 def _read(paths: list[Path], columns: dict[str, list[str]]) -> tuple[list["Log"], list[str]]:
     """The logs, and a line on each. JAX is loaded only after they have passed."""
     from jaxrl_transfer.logs.log import read_log
@@ -205,6 +215,15 @@ def _read(paths: list[Path], columns: dict[str, list[str]]) -> tuple[list["Log"]
         read = f"Read {len(log):,} rows from {log.origin.name}{ignored}."
         lines.append(" ".join([read, *log.notes]))
         print(lines[-1], flush=True)
+
+    new = set(logs[-1].action.categories)
+    for log in logs[:-1]:
+        if (gone := set(log.action.categories) - new) and (come := new - {*log.action.categories}):
+            lines.append(
+                f"{log.origin.name} has the action {min(gone)!r} and the target does not, and the "
+                f"reverse for {min(come)!r}. If one was renamed, spell them alike."
+            )
+            print(lines[-1], flush=True)
 
     from jaxrl_transfer.core.runtime import cache_compiled_programs
 

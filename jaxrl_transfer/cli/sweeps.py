@@ -36,8 +36,6 @@ def sweep(
     plugins: Plugins = None,
 ) -> None:
     """Run learners over seeds and a grid. Run it again to resume."""
-    # JAX 0.10 logs a harmless error about the CPU's features whenever it reuses a program.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     out = out or Path("results") / Path(config).stem
     try:
         from jaxrl_transfer.core.runtime import cache_compiled_programs
@@ -86,9 +84,12 @@ def _print_plan(planned: "Sweep") -> None:
     from jaxrl_transfer.sweep.plan import count_compiles
 
     batches = [batch for plan in planned.plans for batch in plan.batches]
+    if not batches:
+        print(f"{planned.name}: every run is stored, so nothing is left to compute.", flush=True)
+        return
     pools = list({batch.pool.platform: batch.pool for batch in batches}.values())
-    place = " and ".join(pool.name for pool in pools) or "nothing, as every run is stored"
-    if (first := planned.workers.pools[0]) not in pools and pools:
+    place = " and ".join(pool.name for pool in pools)
+    if (first := planned.workers.pools[0]) not in pools:
         place += f", as its batches are too narrow to pay on the {first.devices[0]}"
     least, most = count_compiles(batches)
     cells = sum(len(plan.cells) for plan in planned.plans)
@@ -96,8 +97,8 @@ def _print_plan(planned: "Sweep") -> None:
     print(
         f"{planned.name}: on {place}; cells {cells:,}, lanes {lanes:,}, "
         f"compiles {least:,}{f' to {most:,} as storage grows' * (most > least)}, "
-        f"batch width {max((batch.width for batch in batches), default=0):,}, estimated memory "
-        f"{max((batch.bytes for batch in batches), default=0) / 2**20:,.1f} MB a batch",
+        f"batch width {max(batch.width for batch in batches):,}, estimated memory "
+        f"{max(batch.bytes for batch in batches) / 2**20:,.1f} MB a batch",
         flush=True,
     )
     if any(cell.facts.code is None for cell in planned.plan.cells):

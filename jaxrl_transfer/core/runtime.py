@@ -4,11 +4,9 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import jax
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 traced_for = jax.make_user_context(None)
 """Inside `with traced_for(platform)`, only that platform's forms are traced, which saves time."""
@@ -66,14 +64,14 @@ def jitted(function: Callable[..., Any], *static: str) -> Any:
     return jax.jit(traced, static_argnames=static, compiler_options=compiler_options(platform))
 
 
-def program(function: F) -> F:
+def program(function: Callable[..., Any]) -> Callable[..., Any]:
     """As a decorator, `jitted` on first use. Only Python may call it, not another program."""
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         return jitted(function)(*arguments)
 
-    return cast(F, call)
+    return call
 
 
 def cache_compiled_programs() -> Path:

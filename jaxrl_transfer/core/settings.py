@@ -133,7 +133,8 @@ def _number(value: Any, kind: type, key: str, limits: Mapping[str, Any]) -> Any:
 def _describe(hint: Any) -> str:
     origin, members = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        return " or ".join(_describe(member) for member in members if member is not type(None))
+        kinds = (_describe(member) for member in members if member is not type(None))
+        return " or ".join(dict.fromkeys(kinds))
     if origin is Literal:
         return " or ".join(map(repr, members))
     if origin is tuple:

@@ -29,6 +29,8 @@ def agent_for(
         horizon: By default, the environment's time limit.
         action_levels: Puts continuous actions on a grid, with this many values of each coordinate.
     """
+    if isinstance(env, str):
+        raise UserError(f"agent_for takes an environment, such as gymnasium.make({env!r}).")
     horizon = _checked_horizon(env, horizon)
     actions = spaces.action_names(env.action_space, action_levels)
     states = spaces.state_names(env.observation_space)

@@ -62,7 +62,7 @@ class Residual(Learner):
         None, doc="For planning. By default 1 - 1 / horizon, and 0.99 at most.", least=0, below=1
     )
     rounds: int | None = setting(
-        None, doc="Of planning, 2,048 imagined steps each. By default 2 H, to 100.", least=1
+        None, doc="Of planning, 2,048 imagined steps each. Default: 2 H, in 50 to 100.", least=1
     )
     caution: float = setting(
         0.5, doc="What a step far from the data costs the plan, in typical rewards.", least=0
@@ -228,7 +228,7 @@ class Residual(Learner):
         mass = (1 - OWN_STARTS) * rows.weight / rows.weight.sum().clip(1)
         mass = jnp.cumsum(mass + OWN_STARTS * own / own.sum().clip(1))
         picks = jnp.searchsorted(mass, sampling.uniforms(start_key, (STARTS,))(0) * mass[-1])
-        full = min(2 * state.spec.horizon, 100) if self.rounds is None else self.rounds
+        full = min(max(2 * state.spec.horizon, 50), 100) if self.rounds is None else self.rounds
         rounds = jnp.ceil(effort * full).astype(jnp.int32)
         starts = rows.obs[picks].T, picks < self.memory
         return state.replace(values=planner.improve(plan_key, state.values, *starts, rounds))

@@ -37,6 +37,7 @@ _LIKELY = {
     "reward": "reward profit revenue margin gain payoff score return",
     "cost": "cost loss expense penalty",
     "next_state": "next after following prime",
+    "date": "date datum fecha time timestamp ts created hour day week month quarter year period",
 }
 """Words that suggest a role. They are never acted on, only offered."""
 
@@ -191,6 +192,13 @@ def _check_complete(
         raise UserError(
             f"{origin} has no column {', '.join(map(repr, missing))}. {_listed(headers)} "
             f"{_advice(missing, unread)}"
+        )
+    # Exports often list the newest first, and a log read backwards has its causes reversed.
+    unordered = not {"next_state", "step", "date"} & set(found) and "date" not in chosen
+    if unordered and (clock := _likely("date", unread)):
+        raise UserError(
+            f"{origin} has no column 'next_state', and {clock!r} may say which row follows which. "
+            f'Pass --column "date={clock}", or --column date= if the rows are oldest first.'
         )
     # Any unread column may be the one that tells episodes apart. D4RL's extras are not.
     others = [x for x in unread if not x.startswith(("infos", "metadata"))]

@@ -178,6 +178,8 @@ def _from_next_rows(table: LogTable) -> Log:
     log = _weighted(
         log.replace(step=episodes.step, first=episodes.first, episode=episodes.codes), table
     )
+    if not table.has("step") and not table.has("date"):
+        log = log.noting("Rows are taken to be in order, oldest first.")
     unfinished, last = last & ~closing, last | closing[following]
     if closing.any():
         log, unfinished, last = log.select(~closing), unfinished[~closing], last[~closing]

@@ -1,8 +1,9 @@
 """States and actions as text, so that one thing has one name in every form of log."""
 
+import difflib
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -126,3 +127,11 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(part)
     else:
         yield value
+
+
+def misspelling_of(name: str, known: Iterable[str]) -> str | None:
+    """The known name that this one nearly is. Names with other digits are meant to differ."""
+    plain, spellings = plain_spelling(name), {plain_spelling(other): other for other in known}
+    digits = re.findall(r"\d+", plain)
+    alike = [other for other in spellings if re.findall(r"\d+", other) == digits]
+    return next(map(spellings.get, difflib.get_close_matches(plain, alike, 1, 0.65)), None)

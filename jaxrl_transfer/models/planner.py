@@ -184,7 +184,7 @@ class Planner(PyTree):
         hope += untried * (frame.greatest[-1] - outcome.reward)
         hoped = frame.plausible(outcome.reward + self.curiosity * hope)
         reward, novel = jnp.stack([outcome.reward, hoped], 1), unknown + HEARSAY * untried
-        extra = jnp.stack([-self.caution * novel, self.curiosity * novel], 1)
+        extra = jnp.stack([-novel * self.caution, novel * self.curiosity], 1)
         reward = self._reward(reward, outcome.ended[:, None]) + (1 - self.discount) * extra
         carried = self.discount * ~outcome.ended[:-1, None]
 

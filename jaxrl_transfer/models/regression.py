@@ -119,7 +119,8 @@ class Regression(Approximator):
             beyond = cut_off * (predicted - examples.labels) > 0
             labels = jnp.where(beyond, predicted, examples.labels)
             misses = jnp.abs(labels - predicted)
-            typical = 1.25 * matmul(misses, weight) / jnp.maximum(weight.sum(), 1e-9)
+            counted = jnp.where(number == 0, examples.weight, weight)  # bounds may be most rows
+            typical = 1.25 * matmul(misses, counted) / jnp.maximum(counted.sum(), 1e-9)
             size = (misses / (typical[:, None] + 1e-3))[: self.robust].max(0, initial=OUTLIER)
             return fit, Examples(examples.inputs, labels, examples.weight * (OUTLIER / size) ** 2)
 

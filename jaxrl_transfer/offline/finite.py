@@ -9,7 +9,7 @@ import pandas as pd
 from jaxrl_transfer.agent.agent import Agent
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.logs.log import Log
-from jaxrl_transfer.logs.names import as_written, plain_spelling, tidy_name
+from jaxrl_transfer.logs.names import as_written, misspelling_of, tidy_name
 from jaxrl_transfer.logs.policy import PolicyTable
 from jaxrl_transfer.offline.estimation import Estimation
 from jaxrl_transfer.offline.named import NamedLogs
@@ -18,6 +18,8 @@ from jaxrl_transfer.offline.question import Estimate, Question, Worth
 
 MOST_ENTRIES = 50_000_000
 """Of a table over steps, states and actions."""
+MOST_CHECKED_NAMES = 20
+"""Each is compared with every name in the logs."""
 
 
 class FiniteStudy:
@@ -69,7 +71,7 @@ class FiniteStudy:
         policy, named = np.zeros(self.shape, np.float32), self.named
         if given is not None:
             state = named.numbers(given.state)
-            self._check_states(given, state < 0)
+            self._check_names(given, state < 0)
             action = named.actions.get_indexer(given.action.categories)[given.action.codes]
             step = np.zeros_like(state) if given.step is None else given.step
             known = state >= 0
@@ -79,18 +81,25 @@ class FiniteStudy:
         silent = ~policy.any(1, keepdims=True)
         return np.where(silent, self.practice.policy, policy), silent
 
-    def _check_states(self, given: PolicyTable, unknown: np.ndarray) -> None:
-        """A state that no log has is never reached, so it does no harm unless it is misspelled."""
+    def _check_names(self, given: PolicyTable, unknown: np.ndarray) -> None:
+        """A state or action that no log has is allowed, unless it looks like a misspelling."""
         states = self.named.states
         if unknown.all():
             reason = f"none of its states is in a log, whose states include {states[0]!r}"
             raise given.origin.error(0, "state", reason)
-        if unknown.any() and not self.exact_names:
-            spellings = {plain_spelling(name): name for name in states}
-            for name in given.state[unknown].unique():
-                if alike := spellings.get(plain_spelling(name)):
-                    reason = f"{name!r} may be the logs' {alike!r}. Spell them alike"
-                    raise given.origin.error(np.argmax(given.state == name), "state", reason)
+        taken = {name for log in self.named.logs for name in log.action.categories}
+        for kind, logged in () if self.exact_names else (("state", states), ("action", taken)):
+            cells = getattr(given, kind)
+            # A state has its own rows, so one that the table lists is not meant by another name.
+            others = set(logged) - (set(cells.categories) if kind == "state" else set())
+            for name in sorted(set(cells.categories) - set(logged))[:MOST_CHECKED_NAMES]:
+                if alike := misspelling_of(name, others):
+                    raise given.origin.error(
+                        np.argmax(cells == name),
+                        kind,
+                        f"{name!r} may be the logs' {alike!r}. Spell them alike or, if they "
+                        "differ, pass --exact-names",
+                    )
 
     def _first_values(self, which: int) -> Estimate:
         """[S] of the policy, or of the baseline."""

@@ -30,14 +30,21 @@ def reward_findings(
     compared = outcomes.compared.reshape(shift.shape)
     if compared.sum() < 2:
         return
-    both = np.concatenate([shift[None], draws]) * compared
     rounding = 1e-5 * np.abs(outcomes.reward).max()
+    seen = (outcomes.reward[0] - outcomes.reward[1])[outcomes.compared]
+    # The posterior speaks of pairs in general, so a few pairs that all agree leave it in doubt.
+    sampling = (outcomes.variance / outcomes.visits.clip(1)).sum(0)[outcomes.compared].mean()
+    common, error = seen.mean(), np.sqrt(max(seen.var(ddof=1), sampling) / len(seen))
+    agreed = (np.abs(seen - common) < ALIKE * abs(common)).all()
+    if agreed and abs(common) > CLEAR * error + rounding:
+        yield f"Every reward {moved(common, error)}."
+        return
+    both = np.concatenate([shift[None], draws]) * compared
     mean = both.sum((1, 2)) / compared.sum()
     ratios = shift[compared] / (mean[0] or np.inf)
     if abs(mean[0]) > CLEAR * mean[1:].std() + rounding and (ratios > ALIKE).mean() > 0.8:
         words = moved(mean[0], mean[1:].std())
-        seen = (outcomes.reward[0] - outcomes.reward[1])[outcomes.compared] / mean[0]
-        alike = (np.abs(ratios - 1) < ALIKE).all() and (seen > 0).mean() > 0.95
+        alike = (np.abs(ratios - 1) < ALIKE).all() and (seen / mean[0] > 0).mean() > 0.95
         yield f"Every reward {words}." if alike else f"On average, rewards {words}."
     else:
         mean = 0 * mean

@@ -65,6 +65,8 @@ class Results:
     @classmethod
     def read(cls, folder: str | Path) -> Self:
         folder, advice = Path(folder), "Run its sweep again; stored runs are not recomputed."
+        if not folder.is_dir():
+            raise UserError(f"There is no folder {folder}.")
         try:
             description = json.loads((folder / "run.json").read_bytes())
             storage.check_format(folder, description["format"])

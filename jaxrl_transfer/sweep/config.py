@@ -206,11 +206,11 @@ def axis(key: str, values: Any, config: Config) -> list[Any]:
     """The values of a key that is on the grid, or tuned."""
     first, *rest = split_key(key)
     if first not in ("task", "source", "learners", "episodes"):
-        raise unknown("start of a grid key:", first, ("task", "source", "learners", "episodes"))
+        raise unknown("start of a key:", first, ("task", "source", "learners", "episodes"))
     if len(rest) < {"learners": 2, "episodes": 0}.get(first, 1):
-        raise UserError(f"Grid key {key!r} must name one setting, such as task.success.")
+        raise UserError(f"The key {key!r} must name one setting, such as task.success.")
     if first == "learners" and rest[0] not in config.learners:
-        raise unknown(f"learner in grid key {key!r}:", rest[0], config.learners)
+        raise unknown(f"learner in the key {key!r}:", rest[0], config.learners)
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple | range) or not values:
         raise UserError(f"{key!r} needs a list of values, not {values!r}.")

@@ -17,6 +17,8 @@ def locate(name: str | Path) -> Path:
         return PRESETS[str(name)]
     path = Path(name).expanduser()
     if not path.is_file() and not path.suffix and len(path.parts) == 1:
+        if path.with_suffix(".toml").is_file():
+            raise UserError(f"There is no preset {str(name)!r}. For the file, write {name}.toml.")
         raise unknown("preset", str(name), PRESETS)
     return path
 
