@@ -14,6 +14,7 @@ from jaxrl_transfer.ops import density_ratio
 from jaxrl_transfer.ops.alignment import aligned_labels, lemma_radii, residuals
 from jaxrl_transfer.ops.evidence import Sample, evidence_step
 from jaxrl_transfer.ops.kernels import Kernel, gram, gram_diagonal
+from jaxrl_transfer.ops.linear_algebra import matmul
 from jaxrl_transfer.ops.ridge import DualRidge, FeatureRidge, TableRidge, nystrom_map
 
 RNG = np.random.default_rng(0)
@@ -51,13 +52,17 @@ def test_distances_survive_a_far_origin():
 def three_forms(matrix, weight, labels, ridge):
     """Each form's fit, width, information gain and effective dimension at all the points."""
     dual, table = DualRidge.fit(matrix, weight, ridge), TableRidge.fit(matrix, weight, ridge)
-    features = matrix @ nystrom_map(matrix)
+    features = matmul(matrix, nystrom_map(matrix))
     first = jnp.arange(len(weight)) < 5
     primal = FeatureRidge.fit(features, weight * first, ridge).update(features, weight * ~first)
     answers = [
         (dual, dual.predict(matrix, labels), dual.width(matrix, jnp.diagonal(matrix))),
         (table, table.predict(weight * labels), table.width()),
-        (primal, primal.predict(features, weight * labels @ features), primal.width(features)),
+        (
+            primal,
+            primal.predict(features, matmul(weight * labels, features)),
+            primal.width(features),
+        ),
     ]
     return [(*rest, fit.information_gain, fit.effective_dimension) for fit, *rest in answers]
 

@@ -100,6 +100,9 @@ class Stretch(NamedTuple):
 class Learner(PyTree):
     """Settings with pure methods. Its state holds arrays only, so a state is a checkpoint."""
 
+    trains_networks: ClassVar[bool] = False
+    """Whether gradient steps are most of its work. A sweep then spends longer on compiling it."""
+
     heeds_allowed: ClassVar[bool] = False
     """Whether it keeps to `spec.allowed`. If not, a task that forbids actions is refused."""
 

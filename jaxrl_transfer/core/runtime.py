@@ -29,7 +29,7 @@ def tune_cpu() -> None:
 
 
 @functools.cache
-def compiler_options(platform: str = "cpu") -> dict[str, Any]:
+def compiler_options(platform: str = "cpu", trains_networks: bool = False) -> dict[str, Any]:
     """What the package's own programs are compiled with."""
     if platform != "cpu":
         # Every sum in a fixed order, and no kernel chosen by timing it, so that runs repeat.
@@ -38,7 +38,8 @@ def compiler_options(platform: str = "cpu") -> dict[str, Any]:
         # Leave only matrix products to YNNPACK, whose sums over short axes are many times slower.
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors
-        "xla_cpu_use_fusion_emitters": False,  # the older ones halve a compile; JAX 0.10 has both
+        # JAX 0.10's older emitters halve a compile, and only a network's training runs slower.
+        "xla_cpu_use_fusion_emitters": trains_networks,
     }
     return {name: value for name, value in wanted.items() if _is_known_option(name, value)}
 

@@ -21,6 +21,8 @@ from jaxrl_transfer.models.scaling import Scaling, coordinates
 class RWTDQN(ReplayLearner):
     """Re-weighted targeting with a network for each stage, replay, and epsilon-greedy actions."""
 
+    trains_networks = True
+
     transfer: Literal["rwt", "pooled", "none", "source", "fine-tune", "darc"] = setting(  # type: ignore[assignment]
         "rwt",
         doc="Or learn from the sources: alone, before the target, or with DARC's rewards.",

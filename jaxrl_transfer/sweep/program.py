@@ -86,9 +86,17 @@ class Program:
                 key = (self._function(step)[3], name), device
                 if key not in _COMPILED:
                     lowered = self.lower(step, device, only_room)
-                    _COMPILED[key] = lowered.compile(compiler_options(self.variant.platform))
+                    trains = step == "advance" and self._run.learner.trains_networks
+                    options = compiler_options(self.variant.platform, trains)
+                    _COMPILED[key] = lowered.compile(options)
                 self._executables[name, device] = _COMPILED[key]
         return self._executables[name, device]
+
+    @property
+    def _run(self) -> Any:
+        """The run's classes and static settings, with numbers for leaves."""
+        signature = self.variant.signature
+        return jax.tree.unflatten(signature.structure, range(len(signature.leaves)))
 
     def _row_shapes(self) -> dict[str, Any]:
         collector = self.variant.collector
@@ -118,8 +126,7 @@ class Program:
 
     @functools.cached_property
     def _folder(self) -> Path | None:
-        variant, signature = self.variant, self.variant.signature
-        run = jax.tree.unflatten(signature.structure, range(len(signature.leaves)))
+        variant, signature, run = self.variant, self.variant.signature, self._run
         if self.cache is None or not is_built_in(run):
             return None
         text = repr((_installation(), run, signature.leaves, sorted(variant.own_arrays)))
