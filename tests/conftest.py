@@ -10,7 +10,7 @@ SLOW = re.compile(
     | sources_are_pooled_where | examples_run\[(sim-to-real|ops|adaptive) | no_batch_of_factor
     | contract\[rwt-kernel-(lane|units|keeps|more) | contract\[(adaptive|hysrl|rwt-dqn)-lane
     | source_that_grows\[(dual|features-two) | fit_and_evaluate_hold | default_learner_prefers
-    | hysrl_changes_phase""",
+    | hysrl_changes_phase | residual_contract\[(scan|lane|more|padding|lowers|keeps|units)""",
     re.VERBOSE,
 )
 """Tests that each compile a large program of their own, which only `make test-all` runs."""

@@ -132,20 +132,11 @@ def trial():
     base, allowed = testing.tiny_task(), jnp.array([[1, 1], [0, 1], [1, 1]], bool)
     task = FixedTask(base.target.replace(allowed=allowed), base.sources)
     learner = jt.make_learner("residual", landmarks=8, hidden=[16], memory=256, draws=4)
-    return testing.Trial(learner, task, episodes=10)
+    return testing.Trial(learner, task, episodes=10, unit_episodes=10)
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        testing.state_keeps_its_shape,
-        testing.resuming_changes_nothing,
-        testing.changed_leaf_does_not_retrace,
-        testing.seeds_differ,
-        testing.solves_the_task,
-    ],
-)
-def test_contract(trial, check):
+@pytest.mark.parametrize("check", testing.CHECKS)
+def test_residual_contract(trial, check):
     check(trial)
 
 
