@@ -120,6 +120,10 @@ def test_a_misspelt_policy_is_refused():
     for wrong, right in (("Muede", "Müde"), ("Wartng", "Wartung")):
         with pytest.raises(UserError, match=f"'{wrong}' may be the logs' '{right}'"):
             offline.evaluate(log[["state", "action"]].replace(right, wrong), log, log, 3)
+    unreached = [f"Depot {number}" for number in range(30)]
+    policy = pd.DataFrame({"state": [*unreached, "Gut", "Müde", "müde"], "action": "Fahren"})
+    with pytest.raises(UserError, match="'müde' may be the logs' 'Müde'"):
+        offline.evaluate(policy, log, log, 3)
 
 
 def test_shift_leads_with_what_moved_in_common_from_each_source():

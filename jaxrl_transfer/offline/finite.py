@@ -9,7 +9,7 @@ import pandas as pd
 from jaxrl_transfer.agent.agent import Agent
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.logs.log import Log
-from jaxrl_transfer.logs.names import as_written, misspelling_of, tidy_name
+from jaxrl_transfer.logs.names import as_written, misspelling_of, plain_spelling, tidy_name
 from jaxrl_transfer.logs.policy import PolicyTable
 from jaxrl_transfer.offline.estimation import Estimation
 from jaxrl_transfer.offline.named import NamedLogs
@@ -19,7 +19,7 @@ from jaxrl_transfer.offline.question import Estimate, Question, Worth
 MOST_ENTRIES = 50_000_000
 """Of a table over steps, states and actions."""
 MOST_CHECKED_NAMES = 20
-"""Each is compared with every name in the logs."""
+"""Of those searched for a near match, which compares each with every name in the logs."""
 
 
 class FiniteStudy:
@@ -92,8 +92,13 @@ class FiniteStudy:
             cells = getattr(given, kind)
             # A state has its own rows, so one that the table lists is not meant by another name.
             others = set(logged) - (set(cells.categories) if kind == "state" else set())
-            for name in sorted(set(cells.categories) - set(logged))[:MOST_CHECKED_NAMES]:
-                if alike := misspelling_of(name, others):
+            strangers = sorted(set(cells.categories) - set(logged))
+            spellings = {plain_spelling(name): name for name in logged} if strangers else {}
+            for place, name in enumerate(strangers):
+                alike = spellings.get(plain_spelling(name))
+                if not alike and place < MOST_CHECKED_NAMES:
+                    alike = misspelling_of(name, others)
+                if alike:
                     raise given.origin.error(
                         np.argmax(cells == name),
                         kind,
