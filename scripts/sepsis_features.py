@@ -1,7 +1,5 @@
 """What sharing across ICU-Sepsis's state features earns: its preset, with them and shuffled."""
 
-import tomllib
-from importlib import resources
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,6 +7,7 @@ import typer
 
 import jaxrl_transfer as jt
 from jaxrl_transfer.interop.gymnasium_task import GymnasiumTask
+from jaxrl_transfer.sweep import document
 
 
 class Shuffled(GymnasiumTask):
@@ -24,8 +23,7 @@ def main(
     seeds: Annotated[int, typer.Option(min=1)] = 4,
     episodes: Annotated[int, typer.Option(min=1)] = 1000,
 ) -> None:
-    preset = resources.files("jaxrl_transfer.sweep") / "presets/icu-sepsis.toml"
-    config = tomllib.loads(preset.read_text("utf-8"))
+    config = document.read(document.PRESETS["icu-sepsis"])
     task = config.pop("task")
     config |= {
         "cases": {"features": {"task": task}, "shuffled": {"task": task | {"name": "shuffled"}}},

@@ -14,6 +14,7 @@ from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
 from jaxrl_transfer.core.pytree import setting, static
+from jaxrl_transfer.core.runtime import program
 from jaxrl_transfer.core.storage import write_atomically
 from jaxrl_transfer.core.tables import csv_bytes
 from jaxrl_transfer.logs.columns import checked_columns
@@ -25,7 +26,7 @@ from jaxrl_transfer.loop.run import Run
 MOST_SAVED_ROWS = 100_000_000
 
 
-_collect = jax.jit(Run.source_data)
+_collect = program(Run.source_data)
 
 
 class StoredRows(Source):
