@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
     from jaxrl_transfer.core.pytree import PyTree, setting
     from jaxrl_transfer.core.runtime import tune_cpu
-    from jaxrl_transfer.envs.tabular import TabularMDP
+    from jaxrl_transfer.envs.tabular_mdp import TabularMDP
     from jaxrl_transfer.loop.run import run
     from jaxrl_transfer.sweep.api import load_results, run_sweep
 
@@ -47,7 +47,7 @@ _HOMES = {
     "core.catalog": ["make_learner", "make_source", "make_task"],
     "core.data": ["Spec", "Transitions", "stack"],
     "core.protocols": ["Env", "Learner", "Source", "Task"],
-    "envs.tabular": ["TabularMDP"],
+    "envs.tabular_mdp": ["TabularMDP"],
     "core.errors": ["UserError"],
     "loop.run": ["run"],
     "core.pytree": ["PyTree", "setting"],

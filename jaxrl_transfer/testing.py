@@ -17,7 +17,7 @@ from jaxrl_transfer.core import storage
 from jaxrl_transfer.core.data import Transitions, stack
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import FixedTask, Learner, Source, Task
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 from jaxrl_transfer.loop.rollout import Stream, learner_key, rollout
 from jaxrl_transfer.loop.run import Progress, Run
 from jaxrl_transfer.loop.sources import Uniform

@@ -11,7 +11,7 @@ from jax import Array
 
 import jaxrl_transfer as jt
 from jaxrl_transfer.envs import shift
-from jaxrl_transfer.learners.adaptive import SURE
+from jaxrl_transfer.learners.adaptive.learner import SURE
 from jaxrl_transfer.loop.rollout import Stream, stream_key
 
 LARGE_SHIFT, ENOUGH_VISITS = 0.5, 20

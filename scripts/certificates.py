@@ -14,7 +14,7 @@ import jaxrl_transfer as jt
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.protocols import FixedTask
 from jaxrl_transfer.core.runtime import cache_compiled_programs
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 
 STATES, ACTIONS, EDGES, HORIZON, SOURCES = 4, 2, 3, 4, 2
 SEPARATION = 0.3

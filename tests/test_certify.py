@@ -10,8 +10,8 @@ import pytest
 
 import jaxrl_transfer as jt
 from jaxrl_transfer.core.data import Spec, Transitions, stack
-from jaxrl_transfer.models.confidence import ConfidenceSets, RewardSums
-from jaxrl_transfer.models.counts import Counts, EmpiricalModel
+from jaxrl_transfer.learners.certify.sets import ConfidenceSets, RewardSums
+from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
 
 OPTIMISED = True
 H, S, A, M = 3, 4, 2, 2

@@ -92,7 +92,7 @@ def test_a_plugin_brings_its_learners_and_sources(capsys, tmp_path, monkeypatch)
     monkeypatch.setattr(sys, "path", [*sys.path])
     (tmp_path / "my_method.py").write_text("""
 import jaxrl_transfer as jt
-from jaxrl_transfer.learners.reward_free import RewardFree
+from jaxrl_transfer.learners.hysrl.reward_free import RewardFree
 
 class MyRLExplorer(RewardFree): ...
 

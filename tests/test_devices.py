@@ -9,7 +9,7 @@ import jaxrl_transfer as jt
 from jaxrl_transfer import ops, testing
 from jaxrl_transfer.core.runtime import traced_for
 from jaxrl_transfer.loop.run import Run
-from jaxrl_transfer.ops.lanes import lane_entry, segment_sum
+from jaxrl_transfer.ops.device.lanes import lane_entry, segment_sum
 
 
 def on_both(function, *arguments):

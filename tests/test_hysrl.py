@@ -7,7 +7,7 @@ from jaxrl_transfer import TabularMDP, make_learner, make_source, make_task, run
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.protocols import FixedTask
 from jaxrl_transfer.envs import shift
-from jaxrl_transfer.ops.lanes import when
+from jaxrl_transfer.ops.device.lanes import when
 
 OPTIMISED = True
 GRID = make_task("trap-grid")

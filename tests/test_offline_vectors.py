@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from jaxrl_transfer import Agent, UserError, offline
-from jaxrl_transfer.learners.residual import Residual
+from jaxrl_transfer.learners.residual.learner import Residual
 from jaxrl_transfer.offline import page, picture, wording
 from jaxrl_transfer.offline.reading import read_logs
 

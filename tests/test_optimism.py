@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxrl_transfer import ops
-from jaxrl_transfer.learners.rwt_base import epsilon_greedy
+from jaxrl_transfer.learners.rwt.base import epsilon_greedy
 from jaxrl_transfer.ops.planning import greedy, tie_order
 
 H, S, A = 4, 5, 3

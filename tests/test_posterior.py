@@ -7,12 +7,12 @@ import pytest
 from scipy import stats
 
 from jaxrl_transfer import Spec, Transitions, ops
-from jaxrl_transfer.models import posterior
-from jaxrl_transfer.models.counts import Counts
-from jaxrl_transfer.models.effects import Effects, design, smooth_basis
-from jaxrl_transfer.models.guides import DataSets
-from jaxrl_transfer.models.hypotheses import NEAR_VISITS, Hypotheses
-from jaxrl_transfer.ops.edges import DenseEdges, SparseEdges
+from jaxrl_transfer.ops import dirichlet as posterior
+from jaxrl_transfer.ops.counts import Counts
+from jaxrl_transfer.ops.device.edges import DenseEdges, SparseEdges
+from jaxrl_transfer.ops.mixture.effects import Effects, design, smooth_basis
+from jaxrl_transfer.ops.mixture.guides import DataSets
+from jaxrl_transfer.ops.mixture.hypotheses import NEAR_VISITS, Hypotheses
 
 S, A, H = 12, 3, 6
 STATE, ACTION = np.indices((S, A))

@@ -9,8 +9,8 @@ import jaxrl_transfer as jt
 from jaxrl_transfer import testing
 from jaxrl_transfer.core.data import Spec, Transitions, stack
 from jaxrl_transfer.core.protocols import FixedTask
-from jaxrl_transfer.models.reservoir import Reservoir
-from jaxrl_transfer.models.world import Frame, World
+from jaxrl_transfer.learners.residual.reservoir import Reservoir
+from jaxrl_transfer.learners.residual.world import Frame, World
 
 OPTIMISED = True
 KEY = jax.random.key(0)

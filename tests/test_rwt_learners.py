@@ -10,9 +10,9 @@ from rwt_oracle import ACTIONS, HORIZON, SETTINGS, SPEC, STATES
 
 from jaxrl_transfer import Spec, Transitions, UserError, make_learner, make_task
 from jaxrl_transfer.core.data import stack
-from jaxrl_transfer.models import kernel_forms
-from jaxrl_transfer.models.memory import Memory
-from jaxrl_transfer.models.ratios import LearnedRatio, refit_ratios
+from jaxrl_transfer.learners.rwt import kernel_forms
+from jaxrl_transfer.learners.rwt.memory import Memory
+from jaxrl_transfer.learners.rwt.ratios import LearnedRatio, refit_ratios
 
 KEY = jax.random.key(0)
 SOURCES, EPISODES = oracle.random_rows(1, (2, 24)), oracle.random_rows(2, (6, HORIZON))

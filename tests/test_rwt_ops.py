@@ -12,9 +12,9 @@ from sklearn.linear_model import LogisticRegression
 from jaxrl_transfer import UserError
 from jaxrl_transfer.ops import density_ratio
 from jaxrl_transfer.ops.alignment import aligned_labels, lemma_radii, residuals
+from jaxrl_transfer.ops.device.linear_algebra import matmul
 from jaxrl_transfer.ops.evidence import Sample, evidence_step
 from jaxrl_transfer.ops.kernels import Kernel, gram, gram_diagonal
-from jaxrl_transfer.ops.linear_algebra import matmul
 from jaxrl_transfer.ops.ridge import DualRidge, FeatureRidge, TableRidge, nystrom_map
 
 RNG = np.random.default_rng(0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxrl_transfer.ops import sampling
+from jaxrl_transfer.ops.device import sampling
 
 DRAWS = 200_000
 gamma = jax.jit(sampling.gamma)

@@ -11,7 +11,7 @@ from small_sweep import CONFIG
 import jaxrl_transfer as jt
 from jaxrl_transfer import UserError, run_sweep
 from jaxrl_transfer.core import storage
-from jaxrl_transfer.learners.reward_free import RewardFree
+from jaxrl_transfer.learners.hysrl.reward_free import RewardFree
 from jaxrl_transfer.loop.rollout import Stream, stream_key
 from jaxrl_transfer.report import page
 from jaxrl_transfer.report.folder import STORE

@@ -17,9 +17,9 @@ from jaxrl_transfer.agent.checks import (
     checked_vector,
     whole,
 )
-from jaxrl_transfer.agent.episodes import Episode, EpisodeId
 from jaxrl_transfer.agent.masks import Masks, declared_mask, listed_mask
 from jaxrl_transfer.agent.naming import Counted, Names, checked_name, numbering
+from jaxrl_transfer.agent.open_episodes import Episode, EpisodeId
 from jaxrl_transfer.agent.stepping import Stepper
 from jaxrl_transfer.core import catalog, sizes, storage
 from jaxrl_transfer.core.data import Spec, Transitions

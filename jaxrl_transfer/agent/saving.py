@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxrl_transfer.agent import migrations, naming
-from jaxrl_transfer.agent.episodes import Episode, EpisodeId
 from jaxrl_transfer.agent.masks import Masks
+from jaxrl_transfer.agent.open_episodes import Episode, EpisodeId
 from jaxrl_transfer.agent.stepping import Stepper
 from jaxrl_transfer.core import catalog, settings, storage
 from jaxrl_transfer.core.data import Spec, Transitions

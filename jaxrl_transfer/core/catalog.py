@@ -8,18 +8,18 @@ from jaxrl_transfer.core import settings
 from jaxrl_transfer.core.errors import UserError, unknown
 
 LEARNERS = {
-    "adaptive": "learners.adaptive:Adaptive",
-    "residual": "learners.residual:Residual",
-    "psrl": "learners.psrl:PSRL",
-    "ucbvi": "learners.ucbvi:UCBVI",
-    "source-policy": "learners.source_policy:SourcePolicy",
-    "hysrl": "learners.hysrl:HySRL",
-    "certify": "learners.certify:Certify",
-    "bpi-ucbvi": "learners.bpi_ucbvi:BpiUcbvi",
-    "reward-free": "learners.reward_free:RewardFree",
-    "rwt-kernel": "learners.rwt_kernel:RWTKernel",
-    "rwt-tabular": "learners.rwt_tabular:RWTTabular",
-    "rwt-dqn": "learners.rwt_dqn:RWTDQN",
+    "adaptive": "learners.adaptive.learner:Adaptive",
+    "residual": "learners.residual.learner:Residual",
+    "psrl": "learners.baselines.psrl:PSRL",
+    "ucbvi": "learners.baselines.ucbvi:UCBVI",
+    "source-policy": "learners.baselines.source_policy:SourcePolicy",
+    "hysrl": "learners.hysrl.learner:HySRL",
+    "certify": "learners.certify.learner:Certify",
+    "bpi-ucbvi": "learners.hysrl.bpi_ucbvi:BpiUcbvi",
+    "reward-free": "learners.hysrl.reward_free:RewardFree",
+    "rwt-kernel": "learners.rwt.kernel_learner:RWTKernel",
+    "rwt-tabular": "learners.rwt.table_learner:RWTTabular",
+    "rwt-dqn": "learners.rwt.dqn_learner:RWTDQN",
 }
 TASKS = {
     "trap-grid": "envs.trap_grid:TrapGrid",

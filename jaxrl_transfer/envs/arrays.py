@@ -13,7 +13,7 @@ from jaxrl_transfer.core.data import Spec, checked_mask, stack
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import FixedTask, Task
 from jaxrl_transfer.core.pytree import setting
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 
 MOST_BYTES = 4 * 2**30
 """The most that one file may unpack to. Loading takes a few times this."""

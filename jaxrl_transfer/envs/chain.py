@@ -6,7 +6,7 @@ from jax import Array
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.protocols import Task
 from jaxrl_transfer.core.pytree import setting
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 
 
 class Chain(Task):

@@ -8,7 +8,7 @@ from jaxrl_transfer.core import sizes
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.protocols import Task
 from jaxrl_transfer.core.pytree import setting
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 
 
 class HardMDP(Task):

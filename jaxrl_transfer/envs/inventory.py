@@ -9,7 +9,7 @@ from jax.scipy.stats import poisson
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.protocols import Task
 from jaxrl_transfer.core.pytree import setting
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 
 UNIT_COST, ORDER_COST, HOLDING_COST, GOODWILL_COST = 3.0, 4.0, 0.5, 2.0
 """For each item ordered, each order placed, each item left at a week's end and each sale lost."""

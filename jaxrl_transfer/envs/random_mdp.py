@@ -8,8 +8,8 @@ from jaxrl_transfer.core import sizes
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Task
 from jaxrl_transfer.core.pytree import setting
-from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.ops.sampling import normal, split, uniforms
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
+from jaxrl_transfer.ops.device.sampling import normal, split, uniforms
 
 
 class RandomMDP(Task):

@@ -11,10 +11,10 @@ from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Task
 from jaxrl_transfer.core.pytree import setting
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 from jaxrl_transfer.envs.trap_grid import MOVES
+from jaxrl_transfer.ops.device.lanes import unbatched_on_cpu
 from jaxrl_transfer.ops.kernels import Kernel, gram
-from jaxrl_transfer.ops.lanes import unbatched_on_cpu
 from jaxrl_transfer.ops.ridge import matmul
 
 

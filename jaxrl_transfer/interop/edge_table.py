@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 
 
 class EdgeTable(NamedTuple):

@@ -8,8 +8,8 @@ from jax import Array
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.protocols import Learner, Policy, Preferences
 from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.models.counts import EmpiricalModel
-from jaxrl_transfer.ops.lanes import lane_entry
+from jaxrl_transfer.ops.counts import EmpiricalModel
+from jaxrl_transfer.ops.device.lanes import lane_entry
 from jaxrl_transfer.ops.planning import masked_argmax
 
 

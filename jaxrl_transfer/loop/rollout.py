@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Policy
-from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.ops import lanes
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
+from jaxrl_transfer.ops.device import lanes
 
 EVALUATION_EPISODES = 100
 """Rollouts behind `value` on a task with no model."""

@@ -14,9 +14,9 @@ from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Learner, Source, Stretch, Task
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.core.sizes import check_product, check_spec
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 from jaxrl_transfer.loop.rollout import Stream, learner_key, policy_value, rollout, stream_key
-from jaxrl_transfer.ops.lanes import any_lane, by_device, when
+from jaxrl_transfer.ops.device.lanes import any_lane, by_device, when
 
 
 def all_finite(tree: Any) -> Array:

@@ -13,8 +13,8 @@ from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Source
 from jaxrl_transfer.core.pytree import setting
-from jaxrl_transfer.envs.tabular import TabularMDP
-from jaxrl_transfer.learners.reward_free import RewardFree
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
+from jaxrl_transfer.learners.hysrl.reward_free import RewardFree
 from jaxrl_transfer.learners.tabular import table_policy
 from jaxrl_transfer.loop.rollout import rollout
 from jaxrl_transfer.ops.moments import merge_moments, scattered_moments

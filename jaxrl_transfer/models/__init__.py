@@ -1,1 +1,1 @@
-"""What is learned: counts, the posterior, and approximators."""
+"""Function approximators that several learners share."""

@@ -8,7 +8,7 @@ from scipy import stats
 
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.runtime import program
-from jaxrl_transfer.learners.residual import Residual
+from jaxrl_transfer.learners.residual.learner import Residual
 from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.logs.names import as_written
 from jaxrl_transfer.logs.rows import to_rows

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxrl_transfer.core.runtime import program
-from jaxrl_transfer.learners.residual import Residual, ResidualState
-from jaxrl_transfer.models.landmarks import squared_distances
-from jaxrl_transfer.ops import sampling
+from jaxrl_transfer.learners.residual.landmarks import squared_distances
+from jaxrl_transfer.learners.residual.learner import Residual, ResidualState
+from jaxrl_transfer.ops.device import sampling
 
 MOST_TRACED_STEPS = 32
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxrl_transfer.models.counts import EmpiricalModel
-from jaxrl_transfer.ops.edges import SparseEdges
+from jaxrl_transfer.ops.counts import EmpiricalModel
+from jaxrl_transfer.ops.device.edges import SparseEdges
 from jaxrl_transfer.ops.moments import group_moments
 
 FOLDS = 5

@@ -14,8 +14,8 @@ from jaxrl_transfer import ops
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.core.pytree import PyTree, static
 from jaxrl_transfer.core.runtime import program
-from jaxrl_transfer.models.posterior import Model
-from jaxrl_transfer.ops.edges import at_stage
+from jaxrl_transfer.ops.device.edges import at_stage
+from jaxrl_transfer.ops.dirichlet import Model
 from jaxrl_transfer.ops.planning import greedy, tie_order
 
 BLOCK = 30

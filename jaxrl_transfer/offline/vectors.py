@@ -13,7 +13,7 @@ from scipy import spatial, stats
 from jaxrl_transfer.agent.agent import Agent
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.runtime import jitted
-from jaxrl_transfer.learners.residual import Residual
+from jaxrl_transfer.learners.residual.learner import Residual
 from jaxrl_transfer.logs.log import Log
 from jaxrl_transfer.logs.names import as_written, coordinates, tidy_name
 from jaxrl_transfer.logs.policy import PolicyTable

@@ -1,10 +1,8 @@
 """Functions of arrays that mirror the papers' equations, for use under your own jit and vmap."""
 
-import pkgutil
-from typing import TYPE_CHECKING, Any
-
 from jaxrl_transfer.ops.alignment import aligned_labels, lemma_radii, residuals
 from jaxrl_transfer.ops.confidence import confidence_radius, robust_backup
+from jaxrl_transfer.ops.counts import EmpiricalModel
 from jaxrl_transfer.ops.density_ratio import (
     classifier,
     effective_sample_size,
@@ -13,8 +11,9 @@ from jaxrl_transfer.ops.density_ratio import (
     shrunk_ratio,
     ulsif,
 )
-from jaxrl_transfer.ops.edges import Dynamics
+from jaxrl_transfer.ops.device.edges import Dynamics
 from jaxrl_transfer.ops.kernels import Kernel, gram, gram_diagonal
+from jaxrl_transfer.ops.mixture.posterior import Mixture
 from jaxrl_transfer.ops.optimism import (
     abandons_source,
     confidence_rates,
@@ -26,10 +25,6 @@ from jaxrl_transfer.ops.optimism import (
 )
 from jaxrl_transfer.ops.planning import backward_induction, evaluate_policy, masked_argmax
 from jaxrl_transfer.ops.ridge import DualRidge, FeatureRidge, TableRidge, nystrom_map
-
-if TYPE_CHECKING:
-    from jaxrl_transfer.models.counts import EmpiricalModel
-    from jaxrl_transfer.models.mixture import Mixture
 
 __all__ = [
     "DualRidge",
@@ -64,12 +59,3 @@ __all__ = [
     "uncertainty",
     "value_bounds",
 ]
-
-_MODELS = {"EmpiricalModel": "counts", "Mixture": "mixture"}
-
-
-def __getattr__(name: str) -> Any:
-    """The two public models are built on these functions, so they are imported on first use."""
-    if name not in _MODELS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return pkgutil.resolve_name(f"jaxrl_transfer.models.{_MODELS[name]}:{name}")

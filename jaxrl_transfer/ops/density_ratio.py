@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl_transfer.ops.device.linear_algebra import matmul
 from jaxrl_transfer.ops.kernels import squared_distance
-from jaxrl_transfer.ops.linear_algebra import matmul
 from jaxrl_transfer.ops.ridge import FeatureRidge, second_moment
 
 NEWTON_STEPS = 8

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.ops.linear_algebra import matmul
+from jaxrl_transfer.ops.device.linear_algebra import matmul
 from jaxrl_transfer.ops.ridge import DualRidge, least_noise
 
 

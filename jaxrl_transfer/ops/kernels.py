@@ -11,7 +11,7 @@ from jax import Array
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.own import check_own
 from jaxrl_transfer.core.pytree import PyTree, setting
-from jaxrl_transfer.ops.linear_algebra import flat_sqrt
+from jaxrl_transfer.ops.device.linear_algebra import flat_sqrt
 
 Kind = Literal[
     "squared-exponential",

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer.ops.edges import DenseEdges, Dynamics, SparseEdges
-from jaxrl_transfer.ops.lanes import settled, together
+from jaxrl_transfer.ops.device.edges import DenseEdges, Dynamics, SparseEdges
+from jaxrl_transfer.ops.device.lanes import settled, together
 from jaxrl_transfer.ops.planning import greedy, next_moments, over_actions, scan_stages, tie_order
 
 

@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer.ops import lanes
-from jaxrl_transfer.ops.edges import Dynamics, at_stage
-from jaxrl_transfer.ops.sampling import bits
+from jaxrl_transfer.ops.device import lanes
+from jaxrl_transfer.ops.device.edges import Dynamics, at_stage
+from jaxrl_transfer.ops.device.sampling import bits
 
 FEW_ACTIONS = 8
 

@@ -17,8 +17,8 @@ from jax.typing import ArrayLike
 
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.ops.lanes import in_cache
-from jaxrl_transfer.ops.linear_algebra import Cholesky, flat_sqrt, matmul
+from jaxrl_transfer.ops.device.lanes import in_cache
+from jaxrl_transfer.ops.device.linear_algebra import Cholesky, flat_sqrt, matmul
 
 
 def least_noise(size: ArrayLike, scale: ArrayLike) -> Array:

@@ -25,7 +25,7 @@ from jaxrl_transfer.sweep.workers import DaskWorkers, LocalWorkers, Workers
 if TYPE_CHECKING:
     import pandas as pd
 
-    from jaxrl_transfer.sweep.results import SweepResults
+    from jaxrl_transfer.sweep.agents import SweepResults
 
 Callback = Callable[["pd.DataFrame"], None]
 
@@ -59,7 +59,7 @@ def run_sweep(
 
 def load_results(folder: str | Path) -> "SweepResults":
     """The last sweep that finished in a results folder, of this or any earlier release."""
-    from jaxrl_transfer.sweep.results import SweepResults  # which imports pandas
+    from jaxrl_transfer.sweep.agents import SweepResults  # which imports pandas
 
     path = Path(folder).expanduser()
     return dataclasses.replace(SweepResults.read(path), folder=path)

@@ -12,14 +12,14 @@ from jax import Array
 from jaxrl_transfer.core import settings, storage
 from jaxrl_transfer.core.protocols import Learner
 from jaxrl_transfer.envs import shift
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 from jaxrl_transfer.loop.run import Run, with_returns
 from jaxrl_transfer.report.results import SCORES
+from jaxrl_transfer.sweep.agents import SweepResults
 from jaxrl_transfer.sweep.config import owner
 from jaxrl_transfer.sweep.ledger import Ledger, by_cell
 from jaxrl_transfer.sweep.plan import Batch, PlannedCell, SweepPlan
 from jaxrl_transfer.sweep.program import is_built_in
-from jaxrl_transfer.sweep.results import SweepResults
 from jaxrl_transfer.sweep.store import Arrays, Record
 from jaxrl_transfer.sweep.workers import Pool
 

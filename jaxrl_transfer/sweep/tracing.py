@@ -23,7 +23,7 @@ from jaxrl_transfer.core import settings, storage
 from jaxrl_transfer.core.data import FIRST_CAPACITY, Transitions
 from jaxrl_transfer.core.protocols import Learner
 from jaxrl_transfer.core.runtime import traced_for
-from jaxrl_transfer.envs.tabular import TabularMDP
+from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 from jaxrl_transfer.loop.growth import slots_needed
 from jaxrl_transfer.loop.run import Run
 

@@ -1,0 +1,126 @@
+"""The default learner: it plans on one posterior, and adds to each pair what a check is worth."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.protocols import Policy
+from jaxrl_transfer.core.pytree import setting
+from jaxrl_transfer.learners.adaptive.pricing import priced_plan
+from jaxrl_transfer.learners.baselines.pooling import greedy_plan
+from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
+from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
+from jaxrl_transfer.ops.device.lanes import when
+from jaxrl_transfer.ops.dirichlet import create_model
+from jaxrl_transfer.ops.mixture.posterior import Mixture, next_values
+from jaxrl_transfer.ops.planning import Plan
+
+SURE = 0.95
+"""A pair counts as changed above this probability."""
+
+
+class AdaptiveState(TabularState):
+    """Attributes:
+    beliefs: The posterior behind the policy, less the counts.
+    values: [T, S] the next values of the last plan.
+    """
+
+    beliefs: Mixture
+    values: Array
+
+    @classmethod
+    def of(cls, state: TabularState, posterior: Mixture, plan: Plan) -> "AdaptiveState":
+        beliefs = posterior.replace(model=None)
+        values = next_values(plan, state.spec.table_shape[0])
+        return cls(state.spec, state.model, state.starts, plan.policy, beliefs, values)
+
+    @property
+    def posterior(self) -> Mixture:
+        return self.beliefs.replace(model=self.model)
+
+
+class Adaptive(TabularLearner):
+    """Uses each source as far as the target's data agrees with it. Needs no tuning."""
+
+    heeds_allowed = True
+
+    optimism: float = setting(0.1, doc="Multiplies what a check of a pair is worth.", above=0)
+    patience: float = setting(
+        20.0, doc="Higher leaves a pair that a source vouches for unchecked for longer.", above=0
+    )
+    transfer: bool = setting(True, doc="Whether to use the sources. Without, it is a baseline.")
+
+    @property
+    def is_unit_free(self) -> bool:
+        return True
+
+    def init(self, key: Array, spec: Spec, sources: Transitions) -> AdaptiveState:
+        state = TabularState.create(key, spec, create_model(spec, self._heeded(sources)))
+        posterior = Mixture.unfitted(state.model, spec)
+        plan = greedy_plan(Counts.pooled(state.model, jnp.ones(len(state.model.visits))), spec)
+        policy = jnp.where(state.model.visits.any((0, 3)), plan.policy, state.policy)
+        return AdaptiveState.of(state, posterior, plan._replace(policy=policy))
+
+    def from_counts(self, state: TabularState) -> AdaptiveState:
+        """A state whose posterior is fitted afresh to these counts. The policy is kept."""
+        posterior = Mixture.of(state.model, state.spec)
+        plan = posterior.plan(state.spec.horizon, state.spec.allowed)
+        return AdaptiveState.of(state, posterior, plan._replace(policy=state.policy))
+
+    def update(self, key: Array, state: AdaptiveState, episode: Transitions) -> AdaptiveState:
+        hypotheses = state.posterior.hypotheses_after(episode)
+        state = state.observe(episode)
+        posterior = state.posterior.replace(hypotheses=hypotheses)
+        due = _is_round(state.starts.sum()) | posterior.prior.is_outgrown(state.model)
+
+        def refit() -> Mixture:
+            return posterior.refitted(state.values).replace(model=None)
+
+        posterior = when(due, refit, posterior.replace(model=None)).replace(model=state.model)
+        posterior = posterior.weighed()
+
+        def explored(model: EmpiricalModel) -> tuple[Array, Array]:
+            plan = self._explore(key, state, posterior.replace(model=model))
+            return plan.policy, next_values(plan, len(state.values))
+
+        policy, values = state.model.narrowed(explored)
+        return state.replace(policy=policy, beliefs=posterior.replace(model=None), values=values)
+
+    def add_sources(self, state: AdaptiveState, sources: Transitions) -> AdaptiveState:
+        sources, prior = self._heeded(sources), state.beliefs.prior
+        many = sources.weight.sum(dtype=float) > 0.1 * state.model.visits[1:].sum(dtype=float)
+        beliefs = state.beliefs.replace(prior=prior.outdated_if(many))
+        return state.replace(model=state.model.add_sources(sources), beliefs=beliefs)
+
+    def _heeded(self, sources: Transitions) -> Transitions:
+        return sources.replace(weight=jnp.where(self.transfer, sources.weight, 0))
+
+    def _explore(self, key: Array, state: AdaptiveState, posterior: Mixture) -> Plan:
+        episodes = state.starts.sum()
+        return priced_plan(key, posterior, state.spec, episodes, self.optimism, self.patience)
+
+    def recommend(self, state: AdaptiveState) -> Policy:
+        return table_policy(state.posterior.plan(state.spec.horizon, state.spec.allowed).policy)
+
+    def action_values(self, key: Array, state: AdaptiveState, exploring: bool) -> Array:
+        if exploring:
+            return self._explore(key, state, state.posterior).q
+        return state.posterior.plan(state.spec.horizon, state.spec.allowed).q
+
+    def value_interval(self, key: Array, state: AdaptiveState, level: float = 0.9) -> Array:
+        """[2] credible interval for the value of the recommended policy."""
+        policy = state.posterior.plan(state.spec.horizon, state.spec.allowed).policy
+        return state.posterior.value_interval(key, policy, state.start, level)
+
+    def changed(self, state: AdaptiveState) -> Array | None:
+        return state.posterior.novel.max(0) if len(state.model.visits) > 1 else None
+
+    def diagnostics(self, key: Array, state: AdaptiveState) -> dict[str, Array]:
+        changed = self.changed(state)
+        return {} if changed is None else {"flagged": (changed > SURE).sum()}
+
+
+def _is_round(number: Array) -> Array:
+    """Whether it is 1, 2, 3, 4, 6, 8, 12, 16 and so on."""
+    lowest = number & -number
+    return (number == lowest) | (number == 3 * lowest)

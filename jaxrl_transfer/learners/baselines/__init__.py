@@ -1,0 +1,1 @@
+"""Learners that ignore, pool or simply follow their sources."""

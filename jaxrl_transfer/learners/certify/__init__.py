@@ -1,0 +1,1 @@
+"""The learner that proves its policy to be near the best."""

@@ -1,0 +1,1 @@
+"""HySRL (Qu et al., 2024), and the two algorithms that it is made of."""

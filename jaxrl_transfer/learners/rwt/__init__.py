@@ -1,0 +1,1 @@
+"""RWT Q-learning (Chai et al., 2026), with tables, kernels or networks."""

@@ -1,0 +1,1 @@
+"""Layouts, loops, random draws and linear algebra, in the form that suits each device."""

@@ -1,0 +1,112 @@
+"""Dirichlet posteriors over where each pair leads: their form, and draws from them.
+
+A prior's mass is kept as one lump, so cost follows the edges seen and not S x A x S. Every gamma
+draw goes through this module's name `gamma`.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
+from jaxrl_transfer.ops.device.edges import Dynamics, at_stage
+from jaxrl_transfer.ops.device.sampling import gamma, split, uniforms
+from jaxrl_transfer.ops.planning import Plan, backward_induction
+
+MOST_DENSE_STATES = 24
+"""A draw or a logarithm for every edge costs far more than a backup, so lists win early."""
+
+
+def create_model(spec: Spec, sources: Transitions) -> EmpiricalModel:
+    """A model that holds `sources`, in the layout that is quickest for a posterior."""
+    return EmpiricalModel.create(spec, sources, dense=spec.table_shape[1] <= MOST_DENSE_STATES)
+
+
+class LumpedDynamics(Dynamics):
+    """Dynamics in which some of each pair's probability goes to outcomes that have no edge.
+
+    Attributes:
+        scattered: [T, A, S] probability that is spread over the outcomes as `landing` [S + 1] is.
+        focused: [T, A, S] probability that goes to `outcome`, where S stands for termination.
+        staying: [T, A, S] probability of staying in the same state.
+        drift: [T, A, S] multiples of `direction` [T, S], a signed change in the probabilities.
+    """
+
+    scattered: Array
+    landing: Array
+    focused: Array | None = None
+    outcome: Array | None = None
+    staying: Array | None = None
+    drift: Array | None = None
+    direction: Array | None = None
+
+    @property
+    def lump_ended(self) -> Array:
+        """[T, S, A] the part of `ended` that is scattered or focused."""
+        ended = self.scattered * self.landing[-1]
+        if self.focused is not None and self.outcome is not None:
+            ended += self.focused * (self.outcome >= len(self.landing) - 1)
+        return ended.mT
+
+    def expect(self, h: Array, values: Array) -> Array:
+        expected = super().expect(h, values)
+        expected += at_stage(self.scattered, h) * (self.landing[:-1] * values).sum()
+        if self.focused is not None and self.outcome is not None:
+            outcome = at_stage(self.outcome, h)
+            chosen = values.at[outcome].get(mode="clip", wrap_negative_indices=False)
+            expected += at_stage(self.focused, h) * jnp.where(outcome < len(values), chosen, 0)
+        if self.staying is not None:
+            expected += at_stage(self.staying, h) * values
+        if self.drift is not None and self.direction is not None:
+            expected += at_stage(self.drift, h) * (at_stage(self.direction, h) * values).sum()
+        return expected
+
+
+class Model(NamedTuple):
+    dynamics: Dynamics
+    rewards: Array  # [T, S, A]
+
+
+def sample_dynamics(
+    key: Array, counts: Counts, mass: ArrayLike, landing: Array | None = None
+) -> LumpedDynamics:
+    """A posterior draw, under a prior of this `mass` on `landing` [S + 1]; by default, a flat one.
+
+    The edges' and the lump's probabilities are exact. The lump is then split between one random
+    outcome and all of them, so that a backup has the mean and variance that a full draw gives.
+    """
+    move_key, pair_key, outcome_key = split(key, 3)
+    edges, pairs = counts.edges, counts.visits.shape
+    moves = gamma(move_key, counts.moves)
+    endings, lump = gamma(pair_key, jnp.stack(jnp.broadcast_arrays(counts.endings, mass)))
+    total = edges.total(moves) + endings + lump
+    empty = total < 1e-30  # no data, and a lump that is zero or has underflowed
+    share = jnp.where(empty, 0, 1 / jnp.maximum(total, 1e-30))
+    lump = jnp.where(empty, 1, lump * share)
+    focused = lump / jnp.sqrt(1 + mass)
+    uniform = uniforms(outcome_key, pairs)(0)
+    if landing is None:
+        landing = jnp.full(pairs[1] + 1, 1 / (pairs[1] + 1))
+        outcome = (uniform * len(landing)).astype(jnp.int32)
+    else:
+        cumulative = jnp.cumsum(landing)
+        outcome = jnp.searchsorted(cumulative, uniform * cumulative[-1])
+    lumped = (lump - focused).mT, landing, focused.mT, outcome.mT
+    drawn = LumpedDynamics(edges, moves * edges.spread(share), endings * share, *lumped)
+    return drawn.replace(ended=drawn.ended + drawn.lump_ended)
+
+
+def recommended_plan(model: Model, tried: Array, horizon: int, allowed: Array | None) -> Plan:
+    """The best plan that takes only `tried` [T, S, A] actions, in the states that have any."""
+    tried &= True if allowed is None else allowed
+    rewards = jnp.where(tried | ~tried.any(-1, keepdims=True), model.rewards, -jnp.inf)
+    return backward_induction(model.dynamics, rewards, horizon, allowed=allowed)
+
+
+def mean_where(weight: Array, values: Array, axis: int | None = -1) -> Array:
+    """A weighted mean, which is 0 if there is no weight."""
+    total = jnp.where(weight > 0, weight * values, 0).sum(axis)
+    return total / jnp.maximum(weight.sum(axis), 1e-30)

@@ -1,0 +1,1 @@
+"""The posterior over a target given its counts and its sources'."""
