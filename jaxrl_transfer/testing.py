@@ -18,6 +18,7 @@ from jaxrl_transfer.core.data import Transitions, stack
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import FixedTask, Learner, Source, Task
 from jaxrl_transfer.envs.tabular_mdp import TabularMDP
+from jaxrl_transfer.loop import growth
 from jaxrl_transfer.loop.rollout import Stream, learner_key, rollout
 from jaxrl_transfer.loop.run import Progress, Run
 from jaxrl_transfer.loop.sources import Uniform
@@ -152,7 +153,7 @@ def more_capacity_changes_nothing(trial: Trial) -> None:
     half, _ = trial.play(SHORT)
     if trial.run.learner.slots_used(half.state) is not None:
         larger = jax.eval_shape(lambda run: run.start(2 * CAPACITY), trial.run)
-        grown = storage.restore(larger, storage.named_leaves(half))
+        grown = growth.grown(half, larger)
         _, scores = trial.play(2 * SHORT, progress=grown, capacity=2 * CAPACITY)
         _assert_close(scores, trial.play(2 * SHORT)[1])
 

@@ -232,7 +232,7 @@ def test_a_narrowed_decision_is_the_learners_best_among_those_left():
     assert 30 < drawn.count(1) == 100 - drawn.count(3) < 70
     for allowed, message in (
         ([], "no allowed action"),
-        ([4], "action must be at most 3"),
+        ([4], "actions, which go from 0 to 3"),
         (np.array([1, 0, 1, 1], np.int8), "flatnonzero"),
         (2, "a list of actions"),
     ):
@@ -292,7 +292,7 @@ def test_mistakes_are_refused_and_leave_the_episode_as_it_was(tmp_path):
         (lambda: agent.observe_episode(["a", "a"], [0], [101]), "The target pays too much"),
         (lambda: Agent(Recorder(), horizon=3, states=1, actions=1, logs=rich), "DataFrame pays"),
         (lambda: agent.observe(0, "c"), "'c' is not one of the agent's states"),
-        (lambda: agent.observe(0, "b", action=2), "action must be at most 1"),
+        (lambda: agent.observe(0, "b", action=2), "actions, which go from 0 to 1"),
         (lambda: agent.recommend("a", 3), "step must be at most 2"),
         (lambda: agent.observe_episode(["a"], [0], [0]), "one more state"),
         (lambda: Agent(horizon=3, actions=2), "either states"),

@@ -7,11 +7,12 @@ import jaxrl_transfer as jt
 
 PACKAGE = Path(jt.__file__).parent
 LAYERS = [
+    "__init__",
     "cli",
     "sweep offline",
     "report interop",
     "agent testing",
-    "logs",
+    "logs compat",
     "loop",
     "learners envs",
     "models",
@@ -34,7 +35,6 @@ def test_imports_point_one_way():
     edges = {
         (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), imported)
         for path in PACKAGE.rglob("*.py")
-        if path not in (PACKAGE / "__init__.py", PACKAGE / "ops/__init__.py")  # they only export
         for imported in imported_parts(path)
     }
     assert ("loop", "core") in edges and ("learners", "envs") not in edges

@@ -7,7 +7,7 @@ from scipy import ndimage
 
 import jaxrl_transfer as jt
 from jaxrl_transfer import testing
-from jaxrl_transfer.interop.action_grid import action_grid
+from jaxrl_transfer.core.space import Space
 
 KEY = jax.random.key(0)
 
@@ -44,14 +44,15 @@ def test_puddle_worlds_noise_and_goals():
 
 
 def test_action_grid():
-    assert action_grid([-1, 0], [1, 2], 2).tolist() == [[-1, 0], [-1, 2], [1, 0], [1, 2]]
+    grid = Space.grid([-1, 0], [1, 2], 2)
+    assert [grid.decode(code).tolist() for code in range(4)] == [[-1, 0], [-1, 2], [1, 0], [1, 2]]
     for arguments, message in (
         ((0, 1, 1), "at least 2"),
         ((0, np.inf, 3), "finite bounds"),
         ((np.zeros(17), 1, 3), "more than 1,024"),
     ):
         with pytest.raises(jt.UserError, match=message):
-            action_grid(*arguments)
+            Space.grid(*arguments)
 
 
 def test_pendulums_levels_are_its_torques():

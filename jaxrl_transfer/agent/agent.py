@@ -12,19 +12,23 @@ import numpy as np
 
 from jaxrl_transfer.agent import saving
 from jaxrl_transfer.agent.checks import (
+    Elements,
+    checked_flag,
+    checked_name,
     checked_reward,
+    checked_shape,
+    checked_space,
     checked_spec,
-    checked_vector,
     whole,
 )
 from jaxrl_transfer.agent.masks import Masks, declared_mask, listed_mask
-from jaxrl_transfer.agent.naming import Counted, Names, checked_name, numbering
 from jaxrl_transfer.agent.open_episodes import Episode, EpisodeId
 from jaxrl_transfer.agent.stepping import Stepper
 from jaxrl_transfer.core import catalog, sizes, storage
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner, Source, Task
+from jaxrl_transfer.core.space import Space
 from jaxrl_transfer.loop.run import Run
 
 
@@ -36,7 +40,8 @@ class Agent:
     Args:
         learner: A `Learner`, or the name of one. By default `adaptive`, or `residual` for vectors.
         horizon: The most steps in an episode.
-        states: For a finite task. Otherwise give `obs_shape`.
+        states, actions: A count, a list of names, or {column: either of those}. A column of the
+            states may be `float`. For states that are arrays of numbers, give `obs_shape`.
         allowed: {state: [actions]} for the states that allow only some, or a table [S, A].
         logs: One for each source: paths, DataFrames or Minari datasets, with these names.
         columns: {role: header or headers}, for logs whose headers are not the usual ones.
@@ -48,8 +53,8 @@ class Agent:
         learner: Learner | str | None = None,
         *,
         horizon: int,
-        actions: Names,
-        states: Names | None = None,
+        actions: Elements,
+        states: Elements | None = None,
         obs_shape: Sequence[int] | None = None,
         allowed: Any = None,
         logs: Sequence[Any] = (),
@@ -59,13 +64,14 @@ class Agent:
     ) -> None:
         if (states is None) == (obs_shape is None):
             raise UserError("Give either states, for a finite task, or obs_shape.")
-        seed, action_names = whole(seed, "seed", 0), numbering(actions, "action")
-        state_names = None if states is None else numbering(states, "state")
-        count = None if state_names is None else state_names.size
-        spec = checked_spec(horizon, action_names.size, count, obs_shape, **spec_fields)
+        shape = None if obs_shape is None else checked_shape(obs_shape)
+        states = checked_space(states, "state") if shape is None else Space.vector(shape)
+        seed, actions = whole(seed, "seed", 0), checked_space(actions, "action")
+        spec = checked_spec(horizon, states, actions, **spec_fields)
+        spec = spec.replace(obs_shape=shape or spec.obs_shape)
         masks = Masks()
         if allowed is not None:
-            masks.declared = declared_mask(allowed, state_names, action_names)
+            masks.declared = declared_mask(allowed, states, actions)
             spec = spec.replace(allowed=jnp.asarray(masks.declared))
         if learner is None:
             learner = "adaptive" if spec.num_states else "residual"
@@ -73,11 +79,11 @@ class Agent:
         if chosen.uses_known_ratio:
             raise UserError("Logs do not hold the true density ratio. Choose an estimated one.")
         if logs := [*logs] if isinstance(logs, list | tuple) else [logs]:
-            sources = _read_rows(logs, chosen, spec, state_names, action_names, columns)
+            sources = _read_rows(logs, chosen, spec, states, actions, columns)
         else:
             sources = Transitions.empty(spec, (0, 0))
         stepper = Stepper.start(chosen, spec, sources, seed)
-        self._hold(saving.Contents(stepper, state_names, action_names, masks))
+        self._hold(saving.Contents(stepper, states, actions, masks))
 
     @classmethod
     def from_run(
@@ -138,9 +144,8 @@ class Agent:
         """
         stepper = Stepper(learner, spec, source_shapes, int(seed), int(episodes))
         saving.restore(stepper, version, dict(arrays))
-        states = Counted(spec.num_states) if spec.num_states else None
         masks = Masks(None if spec.allowed is None else np.asarray(spec.allowed))
-        contents = saving.Contents(stepper, states, Counted(spec.num_actions), masks)
+        contents = saving.Contents(stepper, spec.states, spec.actions, masks)
         return cls.__new__(cls)._hold(contents)
 
     @classmethod
@@ -181,12 +186,12 @@ class Agent:
             current.actions.append(action)
             self._open[name] = current
             self._contents.begun = max(self._contents.begun, current.number)
-        return self.actions.name(action)
+        return self.actions.decode(action)
 
     def observe(
         self,
         reward: float,
-        next_state: Any,
+        next_state: Any = None,
         terminated: bool = False,
         truncated: bool = False,
         *,
@@ -196,12 +201,14 @@ class Agent:
         """Record what followed `act`. Returns whether the episode is over.
 
         Args:
+            next_state: It may be left out if the task ended.
             terminated: The task ended, so nothing would have followed.
             truncated: The episode was cut short, as by a time limit.
             action: What was really done, if not what `act` said.
             episode: As given to `act`.
         """
-        name = _episode_id(episode)
+        name, terminated = _episode_id(episode), checked_flag(terminated, "terminated")
+        truncated = checked_flag(truncated, "truncated")
         with self._lock:
             current = self._open.get(name)
             if current is None or not current.awaits_outcome:
@@ -210,10 +217,11 @@ class Agent:
                 raise UserError(
                     f"Call act({_given(name, 'state')}) before each observe({_given(name)}).{hint}"
                 )
-            taken = current.actions[-1] if action is None else self.actions.number(action, "action")
-            paid, obs = checked_reward(reward), self._encode(next_state)
+            taken = current.actions[-1] if action is None else self.actions.encode(action, "action")
+            paid = checked_reward(reward)
+            obs = self._last(next_state, current.states[-1], terminated)
             self.learner.check_rewards(self.spec, paid, "The target")
-            over = bool(terminated or truncated) or current.step + 1 == self.spec.horizon
+            over = terminated or truncated or current.step + 1 == self.spec.horizon
             current.actions[-1] = taken
             current.rewards.append(paid)
             current.states.append(obs)
@@ -237,8 +245,12 @@ class Agent:
         rewards: Sequence[float],
         terminated: bool = False,
     ) -> None:
-        """Learn from a whole episode, whoever chose its actions. `states` includes the last one."""
-        steps = len(actions)
+        """Learn from a whole episode, whoever chose its actions.
+
+        `states` includes the one that it led to, which may be left out if the task ended.
+        """
+        steps, terminated = len(actions), checked_flag(terminated, "terminated")
+        states = [*states, *[None] * (terminated and len(states) == steps > 0)]
         if self.step:
             raise UserError("An episode is under way. Call end_episode() first.")
         if (len(states), len(rewards)) != (steps + 1, steps) or steps > self.spec.horizon:
@@ -246,8 +258,10 @@ class Agent:
                 f"An episode needs up to {self.spec.horizon} actions, as many rewards and one more "
                 f"state, not {steps} actions, {len(rewards)} rewards and {len(states)} states."
             )
-        taken = [self.actions.number(action, "action") for action in actions]
-        given = Episode(0, [*map(self._encode, states)], taken, [*map(checked_reward, rewards)])
+        taken = [self.actions.encode(action, "action") for action in actions]
+        visited = [*map(self._encode, states[:-1])]
+        visited.append(self._last(states[-1], visited[-1] if visited else None, terminated))
+        given = Episode(0, visited, taken, [*map(checked_reward, rewards)])
         self.learner.check_rewards(self.spec, np.array(given.rewards), "The target")
         with self._lock:
             self._open.pop(None, None)  # this is the outcome of any first act
@@ -268,7 +282,7 @@ class Agent:
 
         From now on the state allows those that it has ever offered, in planning too.
         """
-        if self.states is None:
+        if not self.states.is_finite:
             raise UserError("With vector states, give allowed=[actions] to each act.")
         obs, masks = self._encode(state), self._contents.masks
         with self._lock:
@@ -280,7 +294,7 @@ class Agent:
         obs, step = self._encode(state), whole(step, "step", 0, self.spec.horizon - 1)
         with self._lock:
             action = self._stepper.recommend(obs, step, self._left(state, obs, allowed))
-        return self.actions.name(action)
+        return self.actions.decode(action)
 
     @property
     def learner(self) -> Learner:
@@ -337,9 +351,11 @@ class Agent:
     __setstate__ = _hold
 
     def _encode(self, state: Any) -> Any:
-        if self.states is None:
-            return checked_vector(state, self.spec.obs_shape)
-        return self.states.number(state, "state")
+        return self.states.encode(state, "state")
+
+    def _last(self, state: Any, before: Any, terminated: bool) -> Any:
+        """The code of the state that a step led to. Nothing follows an ending, so it needs none."""
+        return before if terminated and state is None else self._encode(state)
 
     def _next_number(self) -> int:
         return max(self._contents.begun, self.episodes) + 1
@@ -358,7 +374,7 @@ class Agent:
 
     def _learn(self, episode: Episode, terminated: bool) -> None:
         if episode.step:
-            self._stepper.learn(episode.rows(self.spec, bool(terminated)))
+            self._stepper.learn(episode.rows(self.spec, terminated))
 
 
 def _episode_id(episode: Any) -> EpisodeId:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_transfer.agent.naming import Numbering
 from jaxrl_transfer.core.data import checked_mask
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.space import Space
 
 
 @dataclasses.dataclass
@@ -46,9 +46,9 @@ class Masks:
         return np.where(self.offered.any(1, keepdims=True), self.offered, unseen)
 
 
-def declared_mask(allowed: Any, states: Numbering | None, actions: Numbering) -> np.ndarray:
+def declared_mask(allowed: Any, states: Space, actions: Space) -> np.ndarray:
     """[S, A] from {state: [actions]}, where a state left out allows all, or from such a table."""
-    if states is None:
+    if not states.is_finite:
         raise UserError(
             "allowed={state: [actions]} needs a finite set of states. With vectors, give "
             "allowed=[actions] to each act and recommend."
@@ -57,11 +57,11 @@ def declared_mask(allowed: Any, states: Numbering | None, actions: Numbering) ->
         return np.asarray(checked_mask(np.array(allowed), states.size, actions.size))
     table = np.ones((states.size, actions.size), bool)
     for state, listed in allowed.items():
-        table[states.number(state, "state")] = listed_mask(listed, actions, state)
+        table[states.encode(state, "state")] = listed_mask(listed, actions, state)
     return table
 
 
-def listed_mask(allowed: Any, actions: Numbering, state: Any) -> np.ndarray:
+def listed_mask(allowed: Any, actions: Space, state: Any) -> np.ndarray:
     """[A] from a list of the actions that `state` allows."""
     if isinstance(allowed, str) or not isinstance(allowed, Iterable):
         raise UserError(f"allowed must be a list of actions, not {allowed!r}.")
@@ -74,7 +74,7 @@ def listed_mask(allowed: Any, actions: Numbering, state: Any) -> np.ndarray:
     if not listed:
         raise UserError(f"The state {state!r} has no allowed action. Each needs one.")
     row = np.zeros(actions.size, bool)
-    row[[actions.number(action, "action") for action in listed]] = True
+    row[[actions.encode(action, "action") for action in listed]] = True
     return row
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxrl_transfer.agent.naming import Counted, Levels, Named, Numbering, Product
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
+from jaxrl_transfer.core.space import Space
 from jaxrl_transfer.logs.log import Log, read_log
-from jaxrl_transfer.logs.names import coded, coordinates
+from jaxrl_transfer.logs.names import coded
 from jaxrl_transfer.logs.rows import to_rows
 from jaxrl_transfer.logs.vetting import LogFacts
 
@@ -20,8 +20,8 @@ def read_rows(
     logs: Sequence[Any],
     learner: Learner,
     spec: Spec,
-    states: Numbering | None,
-    actions: Numbering,
+    states: Space,
+    actions: Space,
     columns: Mapping[str, Any] | None,
 ) -> Transitions:
     """Rows [M, N] on the host."""
@@ -29,73 +29,57 @@ def read_rows(
     for given in logs:
         log = read_log(given, columns)
         LogFacts.of(log).check(learner, spec)
-        if isinstance(states, Product):
+        if states.is_finite and states.form is not None:
             log = _numbered(log.with_names(), ("state", "next_state"), states)
-        if isinstance(actions, Product | Levels):
+        if actions.form is not None:
             log = _numbered(log, ("action",), actions)
         numbered.append(log)
     return to_rows(numbered, spec, _listed(states), _listed(actions))
 
 
-def _listed(names: Numbering | None) -> list[Any] | None:
-    if isinstance(names, Named) or (isinstance(names, Counted) and names.start):
-        return [*map(names.name, range(names.size))]
-    return None
+def _listed(space: Space) -> list[Any] | None:
+    levels = space.columns[0].levels
+    return None if space.form is not None or levels in (None, range(space.size)) else list(levels)  # type: ignore[arg-type]
 
 
-def _numbered(log: Log, columns: tuple[str, ...], names: Product | Levels) -> Log:
+def _numbered(log: Log, columns: tuple[str, ...], space: Space) -> Log:
     """With the whole elements in these columns, such as "(3, 0)" or a torque, as their numbers."""
-    if _holds_numbers(log, columns[0], names):
+    if _holds_numbers(log, columns[0], space):
         return log
 
     def converted(log: Log) -> Log:
-        return log.replace(**{column: _numbers(log, column, names) for column in columns})
+        return log.replace(**{column: _numbers(log, column, space) for column in columns})
 
     return converted(log).replace(unfinished=converted(log.unfinished) if log.unfinished else None)
 
 
-def _numbers(log: Log, column: str, names: Product | Levels) -> pd.Categorical:
+def _numbers(log: Log, column: str, space: Space) -> pd.Categorical:
     cells: pd.Categorical = getattr(log, column)
-    width = len(names.leaves) if isinstance(names, Product) else names.points.shape[1]
-    table, fits = coordinates(cells.categories), np.ones(len(cells.categories), bool)
-    if table is None or table.shape[1] != width:  # find the names that are at fault
-        each: list[Any] = [coordinates([name]) for name in cells.categories]
-        fits = np.array([x is not None and x.size == width for x in each])
-        table = np.array([x[0] if fit else [0] * width for x, fit in zip(each, fits, strict=True)])
-    if isinstance(names, Levels):
-        numbers = names.nearest(table)
-    else:
-        counts = [leaf.size for leaf in names.leaves]
-        digits = table - [leaf.start for leaf in names.leaves]
-        fits &= ((digits >= 0) & (digits < counts) & (digits % 1 == 0)).all(1)
-        numbers = np.asarray(np.ravel_multi_index(tuple((digits.T * fits).astype(int)), counts))
-    if (wrong := ~fits[cells.codes]).any():
-        row = wrong.argmax()
-        raise log.origin.error(
-            row,
-            column,
-            f"{cells[row]!r} is not {width} number{'s' * (width > 1)} from "
-            f"{names.name(0)!r} to {names.name(names.size - 1)!r}",
-        )
-    return coded(cells.codes, numbers.astype(str).tolist())
+    numbers = []
+    for name in cells.categories:
+        try:
+            numbers.append(str(space.encode(name if "(" in name else [float(name)], column)))
+        except ValueError as error:
+            raise log.origin.error(np.argmax(cells == name), column, str(error)[:-1]) from None
+    return coded(cells.codes, numbers)
 
 
-def _holds_numbers(log: Log, column: str, names: Product | Levels) -> bool:
+def _holds_numbers(log: Log, column: str, space: Space) -> bool:
     """Whether a column holds the agent's numbers for the elements, and not the elements."""
-    listed = getattr(log, column).categories
+    listed, first = getattr(log, column).categories, space.columns[0]
     if not all(name.isdecimal() for name in listed):
         return False
-    if isinstance(names, Product):
-        return len(names.leaves) > 1
-    values = np.array(listed, float)[:, None]
-    if values.max() >= names.size:
+    if not first.is_grid:
+        return len(space.columns) > 1
+    values = np.array(listed, float)
+    if values.max() >= space.size:
         return False
-    if names.points.shape[1] == 1:
-        nearest = names.nearest(values)
-        if np.allclose(names.points[nearest], values) and (nearest != values[:, 0]).any():
-            raise UserError(
-                f"{log.origin.name} has only the actions {', '.join(sorted(listed))}, which may "
-                f"be levels of {names.points[:, 0].tolist()} or their numbers from 0. Say which: "
-                f"build the Agent with a name for each level, or with actions={names.size}."
-            )
+    nearest = first.nearest(values)
+    on_grid = len(space.columns) == 1 and np.allclose(np.array(first.levels)[nearest], values)
+    if on_grid and (nearest != values).any():
+        raise UserError(
+            f"{log.origin.name} has only the actions {', '.join(sorted(listed))}, which may "
+            f"be levels of {first.levels} or their numbers from 0. Say which: "
+            f"build the Agent with a name for each level, or with actions={space.size}."
+        )
     return True

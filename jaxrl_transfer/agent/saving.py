@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_transfer.agent import migrations, naming
+from jaxrl_transfer import compat
 from jaxrl_transfer.agent.masks import Masks
 from jaxrl_transfer.agent.open_episodes import Episode, EpisodeId
 from jaxrl_transfer.agent.stepping import Stepper
 from jaxrl_transfer.core import catalog, settings, storage
-from jaxrl_transfer.core.data import Spec, Transitions
+from jaxrl_transfer.core.data import SPEC_ARRAYS, Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
+from jaxrl_transfer.core.space import Space
 
-_SPEC_ARRAYS = ("features", "reward_bounds", "allowed")
 _EPISODE_LISTS = ("states", "actions", "rewards")
 
 
@@ -27,8 +27,8 @@ class Contents:
     """
 
     stepper: Stepper
-    states: naming.Numbering | None
-    actions: naming.Numbering
+    states: Space
+    actions: Space
     masks: Masks
     begun: int = 0
     open: dict[EpisodeId, Episode] = dataclasses.field(default_factory=dict)
@@ -40,9 +40,9 @@ def write(path: Path, agent: Contents) -> None:
     header = {
         "learner": _rebuilding_name(stepper.learner),
         "settings": settings.plain(stepper.learner),
-        "spec": settings.plain(spec.replace(**dict.fromkeys(_SPEC_ARRAYS))),
-        "states": agent.states and naming.to_json(agent.states),
-        "actions": naming.to_json(agent.actions),
+        "spec": settings.plain(spec.replace(**dict.fromkeys(SPEC_ARRAYS))),
+        "states": agent.states.to_json(),
+        "actions": agent.actions.to_json(),
         "sources": sources.weight.shape,
         "sources_have": [x for x in ("step", "ratio") if getattr(sources, x) is not None],
         "progress": [stepper.seed, stepper.episodes, agent.begun],
@@ -51,7 +51,7 @@ def write(path: Path, agent: Contents) -> None:
             for name, episode in agent.open.items()
         ],
     }
-    arrays = {name: getattr(spec, name) for name in _SPEC_ARRAYS} | vars(agent.masks)
+    arrays = {name: getattr(spec, name) for name in SPEC_ARRAYS} | vars(agent.masks)
     for name in _EPISODE_LISTS:
         arrays[f"open_{name}"] = np.array([x for each in episodes for x in getattr(each, name)])
     arrays |= storage.named_leaves({"state": stepper.state})
@@ -63,13 +63,12 @@ def read(path: Path, learner: Learner | None) -> Contents:
     if (header := content.get("agent")) is None:
         raise UserError(f"{path} is not a saved agent.")
     version = content["format"]
-    header, arrays = migrations.stored_agent(version, header, arrays)
+    header, arrays = compat.agent_file(version, header, arrays)
     if learner is None:
         if header["learner"] is None:
             raise UserError(f"{path} holds a learner of your own. Pass it as `learner`.")
-        learner = migrations.stored_learner(version, header["learner"], header["settings"])
-    fields = header["spec"] | {name: jax.device_put(arrays.get(name)) for name in _SPEC_ARRAYS}
-    spec = Spec(**fields | {"obs_shape": tuple(fields["obs_shape"])})
+        learner = stored_learner(version, header["learner"], header["settings"])
+    spec = Spec.from_stored(header["spec"], arrays)
     sources = Transitions.shapes(spec, header["sources"], header["sources_have"])
     seed, episodes, begun = header["progress"]
     stepper = Stepper(learner, spec, sources, seed, episodes)
@@ -77,18 +76,22 @@ def read(path: Path, learner: Learner | None) -> Contents:
     offered = arrays["offered"].copy() if "offered" in arrays else None
     return Contents(
         stepper,
-        header["states"] and naming.from_json(header["states"]),
-        naming.from_json(header["actions"]),
+        Space.from_json(header["states"]),
+        Space.from_json(header["actions"]),
         Masks(arrays.get("declared"), offered),
         begun,
         _open_episodes(header["open"], arrays),
     )
 
 
+def stored_learner(version: int, name: str, table: dict[str, Any]) -> Learner:
+    """A built-in learner from the settings that a file of this format holds."""
+    return catalog.make_learner(name, **compat.learner_settings(version, name, table))
+
+
 def restore(stepper: Stepper, version: int, arrays: dict[str, Any]) -> None:
-    """Give `stepper` the state that these arrays held, with room for an episode."""
-    stepper.state = migrations.stored_state(version, stepper.learner, stepper.template(), arrays)
-    stepper.make_room(stepper.spec.horizon)
+    """Give `stepper` the state that these arrays held in a file of this format."""
+    stepper.restore(compat.learner_state(version, catalog.learner_name(stepper.learner), arrays))
 
 
 def _open_episodes(listed: list[Any], arrays: dict[str, np.ndarray]) -> dict[EpisodeId, Episode]:

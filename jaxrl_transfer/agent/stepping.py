@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_transfer.core import catalog, storage
+from jaxrl_transfer.core import storage
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
@@ -17,9 +17,6 @@ from jaxrl_transfer.loop import growth
 from jaxrl_transfer.loop.rollout import Stream, learner_key, policy_table, stream_key
 from jaxrl_transfer.loop.run import all_finite, check_mask_is_heeded
 from jaxrl_transfer.ops.planning import masked_argmax
-
-TAKE_LOGS = ("adaptive", "psrl", "ucbvi", "residual")
-"""Learners whose plan follows from all their data, however it was divided into episodes."""
 
 
 @dataclasses.dataclass
@@ -54,12 +51,12 @@ class Stepper:
 
     def act(self, obs: Any, episode: int, step: int, left: np.ndarray | None) -> int:
         """The learner's own choice if it is among those `left` [A], else the best of them."""
-        when = np.array([self.seed, episode, step], np.int32)
+        when, obs = np.array([self.seed, episode, step], np.int32), self._shaped(obs)
         action = self._existing(jitted(_act)(self.learner, self.state, obs, when))
         return action if left is None or left[action] else self._narrowed(obs, when, left, True)
 
     def recommend(self, obs: Any, step: int, left: np.ndarray | None) -> int:
-        learner, state, spec = self.learner, self.state, self.spec
+        learner, state, spec, obs = self.learner, self.state, self.spec, self._shaped(obs)
         if spec.num_states is None:
             action = self._existing(jitted(_recommend)(learner, state, obs, step))
         else:
@@ -74,26 +71,21 @@ class Stepper:
         return self._narrowed(obs, np.array([self.seed, 0, step], np.int32), left, False)
 
     def learn(self, episode: Transitions) -> None:
-        self._update(self.state, episode, 1)
+        self._learn(episode, 1, many=False)
 
     def learn_log(self, rows: Transitions, episodes: int) -> None:
         """Take in the rows [N] of many episodes, and plan once."""
-        if catalog.learner_name(self.learner) not in TAKE_LOGS:
-            raise UserError(
-                f"Only {', '.join(TAKE_LOGS)} take a whole log at once. "
-                "Give this learner each episode with observe_episode."
-            )
-        if catalog.learner_name(self.learner) == "residual":
-            self.make_room(len(rows.weight))
-            self._update(self.state, rows, episodes)
-            return
-        while True:  # most rows repeat an edge, so room for all would slow every later backup
-            counted, needed = jitted(_count)(self.learner, self.state, rows)
-            if not self._grow(needed):
-                break
-        if catalog.learner_name(self.learner) == "adaptive":  # an update only nudges its prior
-            counted = jitted(_refit)(self.learner, counted)
-        self._update(counted, Transitions.empty(self.spec, (self.spec.horizon,)), episodes)
+        self.make_room(_new_slots(rows, self.spec))
+        self._learn(rows, episodes, many=True)
+
+    def restore(self, stored: storage.StoredState) -> None:
+        """Go on from a stored state, whose cache is computed again if any of it is missing."""
+        template, (arrays, rows) = self.template(), stored
+        absent = self.learner.cache + (() if rows is None else (".memory",))
+        self.state = jax.device_put(storage.restore(template, arrays, absent))
+        if storage.named_leaves(template).keys() - arrays.keys():
+            self.state = jitted(_rebuild)(self.learner, self.seed, self.state, rows)
+        self.make_room(self.spec.horizon)
 
     def diagnostics(self) -> dict[str, Any]:
         found = jitted(_diagnostics)(self.learner, self.state, self.seed, self.episodes)
@@ -117,6 +109,9 @@ class Stepper:
             self.spec = self.spec.replace(allowed=mask)
             self.state = jax.tree.unflatten(jax.tree.structure(template), wanted)
 
+    def _shaped(self, obs: Any) -> Any:
+        return obs if self.spec.num_states else obs.reshape(self.spec.obs_shape)
+
     def _narrowed(self, obs: Any, when: np.ndarray, left: np.ndarray, exploring: bool) -> int:
         choose = jitted(_choose_among, "exploring")
         return int(choose(self.learner, self.state, obs, when, left, exploring))
@@ -126,21 +121,20 @@ class Stepper:
             raise UserError(f"The learner chose action {action}, which does not exist.")
         return action
 
-    def _update(self, state: Any, rows: Transitions, episodes: int) -> None:
+    def _learn(self, rows: Transitions, episodes: int, many: bool) -> None:
         when = np.array([self.seed, self.episodes + 1], np.int32)
-        update = jitted(_update, "horizon")
-        state, finite, needed = update(self.learner, state, when, self.spec.horizon, rows)
+        update, horizon = jitted(_update, "horizon", "many"), self.spec.horizon
+        state, finite, needed = update(self.learner, self.state, when, rows, horizon, many)
         if not finite:
             raise UserError("This episode made the learner's state non-finite, and was not kept.")
         self.state, self.episodes = state, self.episodes + episodes
         self._grow(needed)
 
-    def _grow(self, needed: Any) -> bool:
+    def _grow(self, needed: Any) -> None:
         capacity = growth.grown_capacity(self.spec.capacity, int(needed))
-        if grows := capacity > self.spec.capacity:
+        if capacity > self.spec.capacity:
             self.spec = self.spec.replace(capacity=capacity)
-            self.state = growth.grown(self.state, self.template())
-        return grows
+            self.state = jax.device_put(growth.grown(self.state, self.template()))
 
 
 def _init(learner: Learner, seed: Array, spec: Spec, sources: Transitions) -> tuple[Any, Array]:
@@ -172,22 +166,23 @@ def _choose_among(
 
 
 def _update(
-    learner: Learner, state: Any, when: Array, horizon: int, rows: Transitions
+    learner: Learner, state: Any, when: Array, rows: Transitions, horizon: int, many: bool
 ) -> tuple[Any, Array, Array]:
     rows = rows.replace(weight=rows.weight * ~learner.stopped(state))
-    state = learner.update(learner_key(*when), state, rows)
+    state = (learner.update_many if many else learner.update)(learner_key(*when), state, rows)
     return _strongly_typed(state), all_finite(state), growth.slots_needed(learner, state, horizon)
 
 
-def _count(learner: Learner, state: Any, rows: Transitions) -> tuple[Any, Array]:
-    first = 0 if rows.step is None else rows.weight * (rows.step == 0)
-    starts = state.starts.at[rows.obs].add(first)
-    state = state.replace(model=state.model.add_rows(rows), starts=starts)
-    return state, growth.slots_needed(learner, state, state.spec.horizon)
+def _rebuild(learner: Learner, seed: Array, state: Any, rows: Transitions | None) -> Any:
+    return _strongly_typed(learner.rebuild(stream_key(seed, Stream.LEARNER), state, rows))
 
 
-def _refit(learner: Any, state: Any) -> Any:
-    return _strongly_typed(learner.from_counts(state))
+def _new_slots(rows: Any, spec: Spec) -> int:
+    """The most storage that these rows [N] can take. On a finite task, most repeat an edge."""
+    if not spec.num_states:
+        return len(rows.weight)
+    edges = np.stack([rows.obs, rows.action, rows.next_obs, *[rows.step] * spec.by_stage], 1)
+    return len(np.unique(edges, axis=0))
 
 
 def _diagnostics(learner: Learner, state: Any, seed: Array, episodes: Array) -> dict[str, Array]:

@@ -1,6 +1,6 @@
 """What a learner is told, and what it sees."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,9 +10,12 @@ from jax import Array
 
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.pytree import PyTree, static
+from jaxrl_transfer.core.space import Space
 
 FIRST_CAPACITY = 1024
 """The slots that growing storage starts with."""
+
+SPEC_ARRAYS = "features", "reward_bounds", "allowed"
 
 
 class Spec(PyTree):
@@ -37,6 +40,27 @@ class Spec(PyTree):
     reward_bounds: Array | None = None
     capacity: int = static(default=FIRST_CAPACITY)
     allowed: Array | None = None
+
+    @classmethod
+    def of(cls, horizon: int, states: Space, actions: Space) -> "Spec":
+        if states.is_finite:
+            return cls(horizon, actions.size, states.size)
+        return cls(horizon, actions.size, obs_shape=(states.width,))
+
+    @classmethod
+    def from_stored(cls, sizes: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Spec":
+        """From its fields that are not arrays, and any arrays among which are its own."""
+        tables = {name: jax.device_put(arrays.get(name)) for name in SPEC_ARRAYS}
+        return cls(**{**sizes, **tables, "obs_shape": tuple(sizes["obs_shape"])})
+
+    @property
+    def states(self) -> Space:
+        """As a learner knows them: by their codes, with no names."""
+        return Space.of(self.num_states) if self.num_states else Space.vector(self.obs_shape)
+
+    @property
+    def actions(self) -> Space:
+        return Space.of(self.num_actions)
 
     @property
     def sizes(self) -> dict[str, Any]:

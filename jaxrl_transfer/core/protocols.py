@@ -106,6 +106,9 @@ class Learner(PyTree):
     heeds_allowed: ClassVar[bool] = False
     """Whether it keeps to `spec.allowed`. If not, a task that forbids actions is refused."""
 
+    cache: ClassVar[tuple[str, ...]] = ()
+    """The paths in its state, such as ".plan", that `rebuild` computes. The rest is durable."""
+
     def init(self, key: Array, spec: Spec, sources: Transitions) -> Any:
         """The state before any target data. Raises `UserError` for a spec that it cannot serve."""
         raise _missing(self, "init")
@@ -121,6 +124,24 @@ class Learner(PyTree):
     def recommend(self, state: Any) -> Policy:
         """The policy to deploy now."""
         raise _missing(self, "recommend")
+
+    def update_many(self, key: Array, state: Any, rows: Transitions) -> Any:
+        """The state after the target rows [N] of any number of episodes, with one plan made.
+
+        Only for a learner whose plan follows from all its data, however that was divided.
+        """
+        raise UserError(
+            f"{type(self).__name__} cannot take a whole log at once, as adaptive, psrl, ucbvi and "
+            "residual can. Give it each episode with observe_episode."
+        )
+
+    def rebuild(self, key: Array, state: Any, rows: Transitions | None) -> Any:
+        """`state` with its `cache` computed afresh, where an earlier release's file lacks it.
+
+        Args:
+            rows: [1 + M, N] of the target and each source, to store first. Else it holds them.
+        """
+        raise _missing(self, "rebuild")
 
     def preferences(self, key: Array, state: Any, exploring: bool) -> Preferences | None:
         """How `act`, if exploring, or else `recommend` would rank all the actions.

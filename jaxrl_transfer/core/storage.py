@@ -6,7 +6,7 @@ import json
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,22 @@ import safetensors.numpy
 
 from jaxrl_transfer.core.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+
+Arrays = dict[str, Any]
+
+
+class StoredState(NamedTuple):
+    """A learner's state as a file holds it.
+
+    Attributes:
+        arrays: Named by their paths in the state. Any of the learner's cache may be missing.
+        rows: `Transitions` [1 + M, N] of the target and each source, where the file kept them in
+            another way than the learner now does.
+    """
+
+    arrays: Arrays
+    rows: Any = None
 
 
 class DamagedFileError(UserError):
@@ -95,23 +110,22 @@ def section(arrays: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {name[len(prefix) :]: x for name, x in arrays.items() if name.startswith(prefix)}
 
 
-def restore(template: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    """Named leaves as a tree like `template`, padded with zeros where it has more capacity."""
+def restore(template: Any, arrays: Mapping[str, np.ndarray], optional: tuple[str, ...] = ()) -> Any:
+    """Named leaves as a tree with just the shapes of `template`.
 
-    return jax.tree.map_with_path(
-        lambda path, like: padded(arrays, jax.tree_util.keystr(path), like), template
-    )
+    Args:
+        optional: How the names begin that may be missing. Those leaves are then zero.
+    """
 
-
-def padded(arrays: Mapping[str, Any], name: str, like: Any) -> np.ndarray:
-    """One of the arrays, with the shape and type of `like`."""
-    array = np.asarray(arrays.get(name))
-    if array.shape != like.shape or name not in arrays:
-        fits = name in arrays and array.ndim == like.ndim
-        if not fits or np.greater(array.shape, like.shape).any():
+    def leaf(path: Any, like: Any) -> np.ndarray:
+        name = jax.tree_util.keystr(path)
+        if name not in arrays and name.startswith(optional):
+            return np.zeros(like.shape, like.dtype)
+        if name not in arrays or np.shape(arrays[name]) != like.shape:
             raise DamagedFileError(f"The stored state does not fit this learner, at {name}.")
-        array = np.pad(array, [(0, n) for n in np.subtract(like.shape, array.shape)])
-    return array.astype(like.dtype, copy=False)
+        return np.asarray(arrays[name]).astype(like.dtype, copy=False)
+
+    return jax.tree.map_with_path(leaf, template)
 
 
 def _checksum(arrays: Mapping[str, np.ndarray], header: str) -> str:

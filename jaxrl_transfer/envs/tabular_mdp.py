@@ -3,7 +3,6 @@
 import itertools
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -161,18 +160,7 @@ class TabularMDP(Env):
         """The exact expected return of a deterministic `policy` [H, S]."""
         chosen = policy[:, :, None] == jnp.arange(self.spec.num_actions)
         chosen &= True if self.allowed is None else self.allowed
-        states = jnp.arange(len(self.start))
-        dynamics, rewards = self.dynamics, self.mean_reward
-
-        # Only the policy's own edges are read, which saves a factor of A over a full backup.
-        def backup(values: Array, h: Array) -> tuple[Array, None]:
-            pair = h if len(rewards) > 1 else 0, states, policy[h]
-            future = dynamics.probability[pair] * values[self.successor[pair]]
-            return rewards[pair] + future.sum(-1), None
-
-        values, _ = jax.lax.scan(
-            backup, jnp.zeros_like(self.start), jnp.arange(self.horizon), reverse=True
-        )
+        values = ops.evaluate_policy(self.dynamics, self.mean_reward, policy)[0]
         return jnp.where(chosen.any(-1).all(), (self.start * values).sum(), jnp.nan)
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxrl_transfer.agent.agent import Agent
 from jaxrl_transfer.agent.checks import whole
-from jaxrl_transfer.agent.naming import Counted, Named, Numbering
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
-from jaxrl_transfer.interop import gymnasium_spaces as spaces
+from jaxrl_transfer.core.space import Space
+from jaxrl_transfer.interop.gymnasium_spaces import action_space, offered, spaces, state_space
 
 MOST_EPISODES = 100_000_000
 
@@ -32,12 +32,9 @@ def agent_for(
     if isinstance(env, str):
         raise UserError(f"agent_for takes an environment, such as gymnasium.make({env!r}).")
     horizon = _checked_horizon(env, horizon)
-    actions = spaces.action_names(env.action_space, action_levels)
-    states = spaces.state_names(env.observation_space)
-    shape = None if states else spaces.vector_shape(env.observation_space)
-    return Agent(
-        learner, horizon=horizon, actions=actions, states=states, obs_shape=shape, **options
-    )
+    actions = action_space(env.action_space, action_levels)
+    states = state_space(env.observation_space)
+    return Agent(learner, horizon=horizon, actions=actions, states=states, **options)
 
 
 def play(
@@ -60,7 +57,7 @@ def play(
     """
     horizon = _checked_horizon(env, agent.spec.horizon)
     returns = np.zeros(whole(episodes, "episodes", 0, MOST_EPISODES))
-    actions = spaces.action_names(env.action_space, action_levels, agent.actions.size)
+    actions = action_space(env.action_space, action_levels, agent.actions.size)
     if actions.size != agent.actions.size:
         raise UserError(
             f"The agent has {agent.actions.size} actions, but the environment has {actions.size}."
@@ -70,11 +67,11 @@ def play(
     to_env = _translator(agent.actions, actions, "action")
 
     def choose(state: Any, step: int, info: dict[str, Any]) -> Any:
-        numbers = spaces.offered(info, actions) if action_mask else None
-        allowed = None if numbers is None else [to_agent(actions.name(int(x))) for x in numbers]
+        numbers = offered(info, actions) if action_mask else None
+        allowed = None if numbers is None else [to_agent(actions.decode(int(x))) for x in numbers]
         if not learn:
             return agent.recommend(state, step, allowed=allowed)
-        if allowed is not None and agent.states is not None:
+        if allowed is not None and agent.states.is_finite:
             agent.observe_allowed(state, allowed)
         return agent.act(state, allowed=allowed)
 
@@ -125,18 +122,18 @@ def _time_limit(env: Any) -> int | None:
 
 
 def _state_reader(agent: Agent, space: Any) -> Callable[[Any], Any]:
-    states = spaces.state_names(space)
-    if agent.states and states and agent.states.size == states.size:
-        return _translator(states, agent.states, "state")
-    if agent.states or agent.spec.obs_shape != spaces.vector_shape(space):
-        own = f"{agent.states.size} states" if agent.states else f"shape {agent.spec.obs_shape}"
-        raise UserError(f"The agent has {own}, but the environment has {space}.")
-    return lambda obs: spaces.to_vector(space, obs)
+    own, states = agent.states, state_space(space)
+    if own.is_finite and states.is_finite and own.size == states.size:
+        return _translator(states, own, "state")
+    if own.is_finite or own.width != states.width:
+        has = f"{own.size} states" if own.is_finite else f"shape {agent.spec.obs_shape}"
+        raise UserError(f"The agent has {has}, but the environment has {space}.")
+    return lambda obs: spaces.flatten(space, obs)
 
 
-def _translator(source: Numbering, target: Numbering, kind: str) -> Callable[[Any], Any]:
+def _translator(source: Space, target: Space, kind: str) -> Callable[[Any], Any]:
     """From one side's names to the other's: the same name if both have all, else the same place."""
-    if {type(source), type(target)} == {Named, Counted}:
-        names = [set(map(side.name, range(side.size))) for side in (source, target)]
-        source = target if names[0] == names[1] else source
-    return lambda name: target.name(source.number(name, kind))
+    if source.form is None and target.form is None:
+        first, second = (side.columns[0].levels or () for side in (source, target))
+        source = target if first == second or set(first) == set(second) else source
+    return lambda element: target.decode(source.encode(element, kind))

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_transfer.agent.naming import Counted, Levels, Numbering, Product
+from jaxrl_transfer.core import sizes
 from jaxrl_transfer.core.errors import UserError, missing_extra
-from jaxrl_transfer.interop.action_grid import action_grid
+from jaxrl_transfer.core.space import Column, Space
 
 try:
     from gymnasium import spaces
@@ -17,28 +17,21 @@ except ImportError:
 
 MOST_STATES = 1_000_000
 """A product of discrete parts with more states than this is given to the learner as a vector."""
-_MOST_PARTS = 64
 
 
-def state_names(space: Any) -> Numbering | None:
-    """None if observations are given to the learner as vectors."""
-    names = _discrete(space)
-    return None if isinstance(names, Product) and names.size > MOST_STATES else names
-
-
-def vector_shape(space: Any) -> tuple[int]:
+def state_space(space: Any) -> Space:
+    """Where it is not finite, an observation's code is what `gymnasium.spaces.flatten` gives."""
+    found = _converted(space, bits_are_numbers=False)
+    if found and found.is_finite and (found.form is None or found.size <= MOST_STATES):
+        return found
+    if found := _converted(space, bits_are_numbers=True):
+        return found.replace(coding="vector")
     if not space.is_np_flattenable:
         raise UserError(f"Observations from {space} cannot be made into a vector.")
-    if isinstance(space, spaces.MultiDiscrete):  # flatdim would sum in the space's own dtype
-        return (sum(space.nvec.ravel().tolist()),)
-    return (int(spaces.flatdim(space)),)
+    return Space.vector([int(spaces.flatdim(space))])
 
 
-def to_vector(space: Any, obs: Any) -> Any:
-    return spaces.flatten(space, obs)
-
-
-def action_names(space: Any, levels: int | None, count: int | None = None) -> Numbering:
+def action_space(space: Any, levels: int | None, count: int | None = None) -> Space:
     """Args:
     levels: Of each coordinate, if the actions are continuous.
     count: How many actions there are, which gives `levels` where that is None.
@@ -46,30 +39,29 @@ def action_names(space: Any, levels: int | None, count: int | None = None) -> Nu
     if isinstance(space, spaces.Box):
         if levels is None and count is not None:
             levels = max(2, round(count ** (1 / space.low.size)))
-        grid = action_grid(space.low, space.high, levels)
-        dtype = np.dtype(space.dtype)
-        return Levels((grid if dtype.kind == "f" else grid.round()).tolist(), dtype.name)
-    if (names := _discrete(space)) is None:
+        return Space.grid(space.low, space.high, levels, np.dtype(space.dtype).name)
+    found = _converted(space, bits_are_numbers=False)
+    if not found or not found.is_finite:
         raise UserError(
             f"Learners need discrete actions, or a Box with action_levels, not {space}."
         )
     if levels is not None:
         raise UserError(f"action_levels is for continuous actions, and these are {space}.")
-    return names
+    return found
 
 
-def offered(info: Mapping[str, Any], actions: Numbering) -> np.ndarray | None:
-    """The numbers of the actions that a step's `info` allows next; None if it does not say."""
+def offered(info: Mapping[str, Any], actions: Space) -> np.ndarray | None:
+    """The codes of the actions that a step's `info` allows next; None if it does not say."""
     if info.get("admissible_actions") is not None:  # ICU-Sepsis
-        return np.array([actions.number(x, "action") for x in info["admissible_actions"]], int)
+        return np.array([actions.encode(x, "action") for x in info["admissible_actions"]], int)
     if (mask := info.get("action_mask")) is None:
         return None
-    several = isinstance(actions, Product)
+    several = actions.form is not None and not actions.columns[0].is_grid
     try:
-        parts = _mask_parts(mask, actions) if several else [np.asarray(mask)]
+        parts = _mask_parts(mask, actions.form if several else None)
     except (TypeError, ValueError, LookupError):
         parts = []
-    wanted = [(leaf.size,) for leaf in getattr(actions, "leaves", [actions])]
+    wanted = [(size,) for size in (actions.sizes if several else [actions.size])]
     if [x.shape for x in parts] != wanted or any(((x != 0) & (x != 1)).any() for x in parts):
         raise UserError(
             f'info["action_mask"] must hold a 0 or 1 for each action{" of each part" * several}, '
@@ -78,31 +70,38 @@ def offered(info: Mapping[str, Any], actions: Numbering) -> np.ndarray | None:
     return np.flatnonzero(functools.reduce(np.multiply.outer, parts))
 
 
-def _mask_parts(mask: Any, names: Any) -> list[np.ndarray]:
-    """A mask for each discrete part, from the nested ones that `Space.sample` takes."""
-    if isinstance(names, Counted):
+def _mask_parts(mask: Any, form: Any) -> list[np.ndarray]:
+    """A mask for each column, from the nested ones that Gymnasium's `sample` takes."""
+    if form is None:
         return [np.asarray(mask)]
-    if names.keys is not None:
-        mask = [mask[key] for key in names.keys]
-    for _ in (names.shape or ())[1:]:
-        mask = [part for row in mask for part in row]
-    return [x for pair in zip(mask, names.parts, strict=True) for x in _mask_parts(*pair)]
+    if "shape" in form:
+        for _ in form["shape"][1:]:
+            mask = [part for row in mask for part in row]
+        return [np.asarray(part) for part in mask]
+    if "dict" in form:
+        return [x for key, part in form["dict"].items() for x in _mask_parts(mask[key], part)]
+    return [x for pair in zip(mask, form["tuple"], strict=True) for x in _mask_parts(*pair)]
 
 
-def _discrete(space: Any) -> Counted | Product | None:
-    """None unless the space is made of a countable few discrete parts."""
+def _converted(space: Any, bits_are_numbers: bool) -> Space | None:
+    """None if it has a part that is not a number or a category, such as text."""
     if isinstance(space, spaces.Discrete):
-        return Counted(int(space.n), int(space.start))
+        return Space.of(range(int(space.start), int(space.start) + int(space.n)))
     if isinstance(space, spaces.Tuple | spaces.Dict):
-        keys = None if isinstance(space, spaces.Tuple) else list(space.keys())
-        parts: Any = [*map(_discrete, space if isinstance(space, spaces.Tuple) else space.values())]
-        return Product(parts, keys) if parts and None not in parts else None
-    if not isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
+        keyed = dict(enumerate(space)) if isinstance(space, spaces.Tuple) else space
+        parts: Any = {key: _converted(part, bits_are_numbers) for key, part in keyed.items()}
+        if not parts or None in parts.values():
+            return None
+        return Space.product(list(parts.values()) if isinstance(space, spaces.Tuple) else parts)
+    if not isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
         return None
-    if np.prod(space.shape, dtype=float) > _MOST_PARTS:
-        return None
+    sizes.check_product(sizes.MOST_WIDTH, numbers=int(np.prod(space.shape, dtype=float)))
+    numbers = Space.vector(space.shape, str(space.dtype))
+    if isinstance(space, spaces.Box) or (bits_are_numbers and not hasattr(space, "nvec")):
+        return numbers
     counts, starts = (
         np.broadcast_to(getattr(space, name, binary), space.shape).ravel().tolist()
         for name, binary in (("nvec", 2), ("start", 0))
     )
-    return Product([*map(Counted, counts, starts)], None, list(space.shape), str(space.dtype))
+    levels = (range(start, start + count) for start, count in zip(starts, counts, strict=True))
+    return Space(tuple(map(Column, numbers.names, levels)), numbers.form)

@@ -15,7 +15,7 @@ from jaxrl_transfer.core.data import Spec, stack
 from jaxrl_transfer.core.errors import UserError, missing_extra, unknown
 from jaxrl_transfer.core.protocols import Env, FixedTask, Task
 from jaxrl_transfer.core.pytree import setting, static
-from jaxrl_transfer.interop.action_grid import action_grid
+from jaxrl_transfer.core.space import Space
 
 
 class GymnaxEnv(Env):
@@ -92,7 +92,8 @@ class GymnaxTask(Task):
         grid = None
         if isinstance(actions, spaces.Box):
             low, high = (np.broadcast_to(x, actions.shape) for x in (actions.low, actions.high))
-            grid = jnp.asarray(action_grid(low, high, self.action_levels), float)
+            levels = Space.grid(low, high, self.action_levels)
+            grid = jnp.asarray(np.stack([*map(levels.decode, range(levels.size))]), float)
         elif self.action_levels is not None:
             raise UserError(f"{self.id} has discrete actions, so leave action_levels out.")
         obs, _ = jax.eval_shape(env.reset_env, jax.random.key(0), params)

@@ -39,6 +39,12 @@ class TabularState(PyTree):
             starts=self.starts.at[episode.obs[0]].add(episode.weight[0]),
         )
 
+    def observe_many(self, rows: Transitions) -> Any:
+        """The state with the target rows [N] of many episodes counted."""
+        first = 0 if rows.step is None else rows.weight * (rows.step == 0)
+        starts = self.starts.at[rows.obs].add(first)
+        return self.replace(model=self.model.add_rows(rows), starts=starts)
+
     @property
     def start(self) -> Array:
         """[S] the observed start distribution; uniform until an episode is seen."""

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_transfer.core import storage
 from jaxrl_transfer.core.protocols import Learner
 
 T = TypeVar("T")
@@ -45,6 +44,12 @@ def start_with_room(start: Callable[[int], tuple[T, Any]], capacity: int) -> tup
         capacity = enough
 
 
-def grown(state: Any, template: T) -> T:
-    """`state` padded with empty slots to the shapes of `template`."""
-    return jax.device_put(storage.restore(template, storage.named_leaves(state)))
+def grown(state: T, template: Any) -> T:
+    """`state` padded with empty slots, where `template` is the same state with more capacity."""
+
+    def padded(array: Any, like: Any) -> np.ndarray:
+        spare = [(0, n) for n in np.subtract(like.shape, np.shape(array))]
+        return np.pad(array, spare) if spare else array
+
+    leaves = map(padded, jax.tree.leaves(state), jax.tree.leaves(template))
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)

@@ -16,13 +16,13 @@ from jaxrl_transfer.ops.device.edges import Dynamics, at_stage
 from jaxrl_transfer.ops.device.sampling import gamma, split, uniforms
 from jaxrl_transfer.ops.planning import Plan, backward_induction
 
-MOST_DENSE_STATES = 24
+MOST_DENSE_DRAWN = 24
 """A draw or a logarithm for every edge costs far more than a backup, so lists win early."""
 
 
 def create_model(spec: Spec, sources: Transitions) -> EmpiricalModel:
     """A model that holds `sources`, in the layout that is quickest for a posterior."""
-    return EmpiricalModel.create(spec, sources, dense=spec.table_shape[1] <= MOST_DENSE_STATES)
+    return EmpiricalModel.create(spec, sources, dense=spec.table_shape[1] <= MOST_DENSE_DRAWN)
 
 
 class LumpedDynamics(Dynamics):

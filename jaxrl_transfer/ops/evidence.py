@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_transfer.core.grouped_ridge import updated_variances
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.ops.device.linear_algebra import matmul
 from jaxrl_transfer.ops.ridge import DualRidge, least_noise
@@ -64,4 +65,4 @@ def evidence_step(
     )
     size = size.at[-1].add(sample.scatter.sum())
     directions = directions.at[-1].add(jnp.maximum(sample.weight - 1, 0).sum())
-    return (size + guess_weight * guess) / (directions + guess_weight)
+    return updated_variances(size, directions, guess, guess_weight)

@@ -11,7 +11,14 @@ from jax.typing import ArrayLike
 
 from jaxrl_transfer.ops.device.edges import DenseEdges, Dynamics, SparseEdges
 from jaxrl_transfer.ops.device.lanes import settled, together
-from jaxrl_transfer.ops.planning import greedy, next_moments, over_actions, scan_stages, tie_order
+from jaxrl_transfer.ops.planning import (
+    greedy,
+    greedy_sweep,
+    next_moments,
+    over_actions,
+    scan_stages,
+    tie_order,
+)
 
 
 class Uncertainty(NamedTuple):
@@ -62,14 +69,11 @@ def uncertainty(
     rate1, _ = confidence_rates(counts, horizon, delta)
     count_term = jnp.where(counts > 0, scale * 4 * horizon * rate1, 1)
 
-    def backup(next_w: Array, h: Array, count_term: Array) -> tuple[Array, tuple[Array, Array]]:
-        w = jnp.minimum(1, count_term + dynamics.expect(h, next_w))
-        best, action, _ = greedy(w, order)
-        return best, (w.T, action)
+    def backup(next_w: Array, h: Array, count_term: Array) -> Array:
+        return jnp.minimum(1, count_term + dynamics.expect(h, next_w))
 
-    last = jnp.zeros(order.rank.shape[1])
-    start_w, (w, policy) = scan_stages(backup, last, dynamics, horizon, count_term)
-    return Uncertainty(w, policy, start_w)
+    plan = greedy_sweep(backup, order, dynamics, horizon, count_term)
+    return Uncertainty(plan.q, plan.policy, plan.values[0])
 
 
 def identification_error(start_w: Array, start: Array) -> Array:

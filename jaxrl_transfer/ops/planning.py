@@ -42,12 +42,10 @@ def backward_induction(
         dynamics = Dynamics.of(transitions)
         order = tie_order(key, *dynamics.edges.pairs[1:], allowed=allowed)
 
-        def backup(values: Array, h: Array, reward: Array) -> tuple[Array, Plan]:
-            q = reward + discount * dynamics.expect(h, values)
-            values, action, _ = greedy(q, order)
-            return values, Plan(q.T, values, action)
+        def backup(values: Array, h: Array, reward: Array) -> Array:
+            return reward + discount * dynamics.expect(h, values)
 
-        return scan_stages(backup, jnp.zeros(order.rank.shape[1]), dynamics, horizon, rewards)[1]
+        return greedy_sweep(backup, order, dynamics, horizon, rewards)
 
     more: Any = rewards, discount, key, allowed
     if isinstance(transitions, Dynamics):
@@ -55,17 +53,41 @@ def backward_induction(
     return lanes.in_cache(plan, transitions, *more)
 
 
-def evaluate_policy(transitions: Array | Dynamics, rewards: Array, policy: Array) -> Array:
-    """[H, S] undiscounted values of a deterministic `policy` [H, S]."""
-    dynamics = Dynamics.of(transitions)
-    policy = jnp.asarray(policy)
-    horizon, states = policy.shape
+def evaluate_policy(
+    transitions: Array | Dynamics, rewards: Array, policy: Array, discount: ArrayLike = 1.0
+) -> Array:
+    """[H, S] values of a `policy`: actions [H, S], or each action's probability [H, S, A]."""
+    dynamics, policy = Dynamics.of(transitions), jnp.asarray(policy)
+    chex.assert_shape(policy, (None, *dynamics.edges.pairs[1 : max(policy.ndim, 2)]))
+    states = jnp.arange(policy.shape[1])
 
     def backup(values: Array, h: Array, reward: Array) -> tuple[Array, Array]:
-        values = (reward + dynamics.expect(h, values))[policy[h], jnp.arange(states)]
+        if policy.ndim == 3:
+            q = reward + discount * dynamics.expect(h, values)
+            values = jnp.where(policy[h].T != 0, policy[h].T * q, 0).sum(0)
+        else:
+            following = dynamics.expect_of(h, values, policy[h])
+            values = reward[policy[h], states] + discount * following
         return values, values
 
-    return scan_stages(backup, jnp.zeros(states), dynamics, horizon, rewards)[1]
+    return scan_stages(backup, jnp.zeros(len(states)), dynamics, len(policy), rewards)[1]
+
+
+def greedy_sweep(
+    backup: Callable[..., Array],
+    order: "Order | Callable[[Array], Order]",
+    dynamics: Dynamics,
+    horizon: int,
+    *tables: Array,
+) -> Plan:
+    """The plan that is greedy in the values [A, S] that `backup(next_values, h, *tables)` gives."""
+
+    def step(values: Array, h: Array, *tables: Array) -> tuple[Array, Plan]:
+        q = backup(values, h, *tables)
+        values, action, _ = greedy(q, order(h) if callable(order) else order)
+        return values, Plan(q.T, values, action)
+
+    return scan_stages(step, jnp.zeros(dynamics.edges.pairs[1]), dynamics, horizon, *tables)[1]
 
 
 def scan_stages(

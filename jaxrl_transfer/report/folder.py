@@ -39,9 +39,9 @@ def keep_earlier_format(folder: Path) -> None:
         if (folder / "figures").is_dir():
             shutil.copytree(folder / "figures", kept / "figures", dirs_exist_ok=True)
         storage.make_folder(kept)
-        for name in ("curves.parquet", "pairs.parquet", "summary.csv", "report.html", "run.json"):
-            if (folder / name).exists():
-                storage.write_atomically(kept / name, (folder / name).read_bytes())
+        files = (path for path in folder.glob("[!.]*") if path.is_file())
+        for path in sorted(files, key=lambda path: path.name == "run.json"):  # it marks the end
+            storage.write_atomically(kept / path.name, path.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot keep the earlier results in {kept}: {error}.") from None
 

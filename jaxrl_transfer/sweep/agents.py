@@ -4,15 +4,13 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from jaxrl_transfer.agent import migrations
 from jaxrl_transfer.agent.agent import Agent
+from jaxrl_transfer.agent.saving import stored_learner
+from jaxrl_transfer.compat import format1
 from jaxrl_transfer.core import catalog, storage
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError, unknown
 from jaxrl_transfer.core.protocols import Learner, Task
-from jaxrl_transfer.loop.rollout import Stream, stream_key
 from jaxrl_transfer.report.folder import STORE
 from jaxrl_transfer.report.results import Results
 from jaxrl_transfer.sweep.config import coordinate
@@ -49,7 +47,7 @@ class SweepResults(Results):
         if learner is None:
             if name not in catalog.LEARNERS or cell.get("own_class"):
                 raise UserError(f"{name!r} is a learner of your own. Pass it as `learner`.")
-            learner = migrations.stored_learner(version, name, table)
+            learner = stored_learner(version, name, table)
         else:  # its numbers and words are those that the run had, which tuning may have chosen
             plain = int | float | str | None
             stored = {k: x for k, x in table.items() if isinstance(x, plain)}
@@ -58,14 +56,15 @@ class SweepResults(Results):
         # The tables of an earlier format are moved into a folder of their own; its runs stay.
         moved = self.folder.name == f"format-{version}" and not (self.folder / STORE).exists()
         store = (self.folder.parent if moved else self.folder) / STORE
-        arrays, capacity = (_first_format_run if version == 1 else _run)(store, cell, seed)
+        if (found := (format1.run if version == 1 else _run)(store, cell, seed)) is None:
+            raise UserError(f"The store holds no finished run of {label!r} with seed {seed}.")
+        arrays, capacity = found
         arrays, tables = storage.section(arrays, ".state"), storage.section(arrays, ".spec.")
         if version == 1:
-            spec, sources = _first_format_task(cell, seed, learner, task)
+            spec, sources = format1.run_task(cell, seed, learner.uses_known_ratio, task)
         else:
             tables |= storage.section(arrays, ".spec.")
-            spec = Spec(**cell["spec"] | {"obs_shape": tuple(cell["spec"]["obs_shape"])}, **tables)
-            sources = cell["source_rows"]
+            spec, sources = Spec.from_stored(cell["spec"], tables), cell["source_rows"]
         rows = Transitions.shapes(spec, **sources)
         when = {"version": version, "seed": seed, "episodes": cell["episodes"]}
         return Agent.from_stored(learner, spec.replace(capacity=capacity), rows, arrays, **when)
@@ -89,37 +88,10 @@ class SweepResults(Results):
         return cells[0]
 
 
-def _run(store: Path, cell: dict[str, Any], seed: int) -> tuple[Arrays, int]:
+def _run(store: Path, cell: dict[str, Any], seed: int) -> tuple[Arrays, int] | None:
     """The run's arrays, and its capacity."""
     runs = RunStore(store / "runs")
     for entry, row in runs.places.get((cell["stored_as"], seed), ()):
         if entry.header["episode"] == cell["episodes"] and (record := runs.record(entry)):
             return {name: array[row] for name, array in record.state.items()}, record.capacity
-    raise _no_run(cell, seed)
-
-
-def _first_format_run(store: Path, cell: dict[str, Any], seed: int) -> tuple[Arrays, int]:
-    """Format 1 has a folder for each cell, and in it a file for each seed and budget."""
-    for path in (store / Path(cell["stored_in"]).name).glob(f"{int(seed)}.*.safetensors"):
-        arrays, header = storage.load(path)
-        if header["episode"] == cell["episodes"]:
-            return storage.section(arrays, "state"), header["capacity"]
-    raise _no_run(cell, seed)
-
-
-def _first_format_task(
-    cell: dict[str, Any], seed: int, learner: Learner, task: Task | None
-) -> tuple[Spec, dict[str, Any]]:
-    """Format 1 did not record the spec or the number of sources, so the task is built again."""
-    table, source = dict(cell["task"]), cell["source"]
-    task = task.load() if task else catalog.make_task(table.pop("name"), **table)
-    target, sources = task.build(stream_key(seed, Stream.TASK))
-    count = 0
-    if source:
-        count = len(source["logs"] if "logs" in source else jax.tree.leaves(sources)[0])
-    have = ["step"] + ["ratio"] * learner.uses_known_ratio
-    return target.spec, {"shape": (count, int(count > 0)), "have": have}
-
-
-def _no_run(cell: dict[str, Any], seed: int) -> UserError:
-    return UserError(f"The store holds no finished run of {cell['label']!r} with seed {seed}.")
+    return None

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_transfer.core import storage
-from jaxrl_transfer.loop.growth import grown_capacity, start_with_room
+from jaxrl_transfer.loop.growth import grown, grown_capacity, start_with_room
 from jaxrl_transfer.sweep.program import program_for
 from jaxrl_transfer.sweep.tracing import CHECKPOINTS_A_CALL, Facts, Variant
 
@@ -73,7 +72,7 @@ def advance(
     program = program_for(variant)
     shapes = program.state_shapes
     if any(state[name].shape != like.shape for name, like in shapes.items()):
-        state = {name: storage.padded(state, name, like) for name, like in shapes.items()}
+        state = grown({name: state[name] for name in shapes}, shapes)
     stops = np.full(CHECKPOINTS_A_CALL, MOST_COUNT, np.int32)
     ahead = checkpoints[:CHECKPOINTS_A_CALL]
     stops[: len(ahead)] = ahead

@@ -43,6 +43,7 @@ class Adaptive(TabularLearner):
     """Uses each source as far as the target's data agrees with it. Needs no tuning."""
 
     heeds_allowed = True
+    cache = ".beliefs", ".values"
 
     optimism: float = setting(0.1, doc="Multiplies what a check of a pair is worth.", above=0)
     patience: float = setting(
@@ -61,7 +62,7 @@ class Adaptive(TabularLearner):
         policy = jnp.where(state.model.visits.any((0, 3)), plan.policy, state.policy)
         return AdaptiveState.of(state, posterior, plan._replace(policy=policy))
 
-    def from_counts(self, state: TabularState) -> AdaptiveState:
+    def rebuild(self, key: Array, state: TabularState, rows: Transitions | None) -> AdaptiveState:
         """A state whose posterior is fitted afresh to these counts. The policy is kept."""
         posterior = Mixture.of(state.model, state.spec)
         plan = posterior.plan(state.spec.horizon, state.spec.allowed)
@@ -85,6 +86,10 @@ class Adaptive(TabularLearner):
 
         policy, values = state.model.narrowed(explored)
         return state.replace(policy=policy, beliefs=posterior.replace(model=None), values=values)
+
+    def update_many(self, key: Array, state: AdaptiveState, rows: Transitions) -> AdaptiveState:
+        fitted = self.rebuild(key, state.observe_many(rows), None)  # an update only nudges a prior
+        return self.update(key, fitted, Transitions.empty(state.spec, (state.spec.horizon,)))
 
     def add_sources(self, state: AdaptiveState, sources: Transitions) -> AdaptiveState:
         sources, prior = self._heeded(sources), state.beliefs.prior

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.ops.device.sampling import uniforms
 from jaxrl_transfer.ops.mixture.posterior import Mixture
-from jaxrl_transfer.ops.planning import Plan, greedy, scan_stages, tie_order
+from jaxrl_transfer.ops.planning import Plan, greedy_sweep, tie_order
 
 LIFETIME = 200.0
 """Episodes that are expected to come, beyond as many as have passed."""
@@ -76,7 +76,7 @@ def priced_plan(
     uniform, landing = uniforms(key, order.rank.shape), prior.landing[:-1]
     after_ending = jnp.where(ends, 0, -jnp.inf)
 
-    def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Plan]:
+    def backup(values: Array, h: Array, *tables: Array) -> Array:
         reward, reward_price, sampling, to_best, to_nearby, to_hidden, jitter = tables
         centred, ending = values - values[0], prior.landing[-1] * values[0]
         spread = (landing * centred**2).sum() + ending * values[0]
@@ -92,11 +92,9 @@ def priced_plan(
         )
         room = jnp.where(known.all(), best, ideal) - following
         luck = 1 + jitter * (2 * uniform(h) - 1)
-        q = reward + luck * reward_price + following + _limited(square * luck**2, room.clip(0))
-        values, action, _ = greedy(q, order)
-        return values, Plan(q.T, values, action)
+        return reward + luck * reward_price + following + _limited(square * luck**2, room.clip(0))
 
-    return scan_stages(backup, jnp.zeros(len(known)), dynamics, spec.horizon, *tables)[1]
+    return greedy_sweep(backup, order, dynamics, spec.horizon, *tables)
 
 
 def _limited(square: Array, most: Array) -> Array:

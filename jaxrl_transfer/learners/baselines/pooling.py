@@ -71,6 +71,9 @@ class PoolingLearner(TabularLearner):
     def update(self, key: Array, state: TabularState, episode: Transitions) -> TabularState:
         return self._replan(key, state.observe(episode))
 
+    def update_many(self, key: Array, state: TabularState, rows: Transitions) -> TabularState:
+        return self._replan(key, state.observe_many(rows))
+
     def add_sources(self, state: TabularState, sources: Transitions) -> TabularState:
         return state.replace(model=state.model.add_sources(sources))
 

@@ -7,7 +7,12 @@ from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.learners.baselines.pooling import PoolingLearner, RewardScale
 from jaxrl_transfer.learners.tabular import TabularState
 from jaxrl_transfer.ops.counts import Counts
-from jaxrl_transfer.ops.planning import Plan, greedy, next_moments, scan_stages, tie_order
+from jaxrl_transfer.ops.planning import (
+    Plan,
+    greedy_sweep,
+    next_moments,
+    tie_order,
+)
 
 MARGIN = 0.01
 """The cap is this much of the headroom above the best reward, so untried pairs beat tried ones."""
@@ -28,16 +33,13 @@ class UCBVI(PoolingLearner):
         pull = jnp.where(counts.visits > 0, self.optimism / visits, 1)
         order = tie_order(key, states, actions, allowed=state.spec.allowed)
 
-        def backup(values: Array, h: Array, *tables: Array) -> tuple[Array, Plan]:
+        def backup(values: Array, h: Array, *tables: Array) -> Array:
             reward, reward_variance, ended, error_scale, pull = tables
             mean, variance = next_moments(dynamics, h, values, ended)
             error = error_scale * jnp.sqrt(variance + reward_variance)
             cap = (horizon - h) * greatest
             shortfall = (1 - pull) * (cap - reward - mean) - error
-            # Capped values tie. A new order at each step tries many of them in one episode.
-            q = cap - shortfall.clip(0)
-            values, action, _ = greedy(q, order.shuffled(h))
-            return values, Plan(q.T, values, action)
+            return cap - shortfall.clip(0)
 
         tables = (
             counts.reward - scale.origin,
@@ -46,4 +48,5 @@ class UCBVI(PoolingLearner):
             self.bonus_scale / jnp.sqrt(visits),
             jnp.minimum(pull, 1),
         )
-        return scan_stages(backup, jnp.zeros(states), dynamics, horizon, *tables)[1]
+        # Capped values tie. A new order at each step tries many of them in one episode.
+        return greedy_sweep(backup, order.shuffled, dynamics, horizon, *tables)

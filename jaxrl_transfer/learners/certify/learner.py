@@ -17,7 +17,7 @@ from jaxrl_transfer.learners.certify.sets import ConfidenceSets, RewardSums, tar
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
 from jaxrl_transfer.ops.confidence import rounding
 from jaxrl_transfer.ops.device.lanes import when
-from jaxrl_transfer.ops.planning import Order, Plan, greedy, scan_stages, tie_order
+from jaxrl_transfer.ops.planning import Order, Plan, greedy_sweep, tie_order
 
 LEAST_PLANS = 128
 """The episodes between plans are those so far over this, or over the number of pairs if more."""
@@ -229,13 +229,10 @@ def _bound_values(
 ) -> Plan:
     """Backward induction with the greatest backup if `sign` is 1, and the least if it is -1."""
 
-    def backup(values: Array, h: Array, reward: Array) -> tuple[Array, Plan]:
-        q = reward + sign * sets.greatest(h, sign * values)
-        values, action, _ = greedy(q, order)
-        return values, Plan(q.T, values, action)
+    def backup(values: Array, h: Array, reward: Array) -> Array:
+        return reward + sign * sets.greatest(h, sign * values)
 
-    last = jnp.zeros(rewards.shape[1])
-    return scan_stages(backup, last, sets.estimate, horizon, rewards)[1]
+    return greedy_sweep(backup, order, sets.estimate, horizon, rewards)
 
 
 def _gain(sets: ConfidenceSets, plans: Plan, start: Array) -> Array:

@@ -95,8 +95,10 @@ class Residual(Learner):
         return _by_lane(Residual._init, self, key, spec, sources)
 
     def update(self, key: Array, state: ResidualState, episode: Transitions) -> ResidualState:
-        """`episode` may be any number of rows, such as a whole log."""
         return _by_lane(Residual._update, self, key, state, episode)
+
+    def update_many(self, key: Array, state: ResidualState, rows: Transitions) -> ResidualState:
+        return self.update(key, state, rows)
 
     def _init(self, key: Array, spec: Spec, sources: Transitions) -> ResidualState:
         store_key, fit_key, network_key, plan_key = sampling.split(key, 4)

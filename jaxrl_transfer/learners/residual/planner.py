@@ -124,7 +124,12 @@ class Planner(PyTree):
         covers = jax.vmap(landmarks.Cover.of, (None, None, 0))(
             cover_key, self.world.frame.standard(starts), jnp.stack([jnp.ones_like(tried), tried])
         )
-        adam = optax.flatten(optax.scale_by_adam(b2=0.99))
+
+        def rate(update: Any) -> Any:
+            number = update // (2 * STEPS)
+            return self.learning_rate * jnp.minimum((number + 1) / 3, 1 - number / rounds)
+
+        adam = optax.flatten(optax.adam(rate, b2=0.99))
 
         def one_round(number: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             params, moments, points = carry
@@ -134,13 +139,12 @@ class Planner(PyTree):
             step = functools.partial(self._imagine, params, draws)
             points, steps = jax.lax.scan(step, points, luck)
             batches = self._examples(steps, covers)
-            rate = self.learning_rate * jnp.minimum((number + 1) / 3, 1 - number / rounds)
 
             def train(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
                 params, moments = carry
                 batch = jax.tree.map(lambda x: x[index * 7 % STEPS], batches)  # out of order
                 changes, moments = adam.update(jax.grad(self._loss)(params, batch), moments)
-                return jax.tree.map(lambda p, change: p - rate * change, params, changes), moments
+                return optax.apply_updates(params, changes), moments
 
             return *jax.lax.fori_loop(0, 2 * STEPS, train, (params, moments)), points
 

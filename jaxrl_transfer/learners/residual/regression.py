@@ -14,10 +14,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl_transfer.core.grouped_ridge import GroupedRidge, updated_variances
 from jaxrl_transfer.core.pytree import PyTree, static
 from jaxrl_transfer.learners.residual import landmarks
 from jaxrl_transfer.models.approximator import Approximator, Examples
-from jaxrl_transfer.ops.device import sampling
+from jaxrl_transfer.ops.device import linear_algebra, sampling
 from jaxrl_transfer.ops.device.blocks import block_sum
 from jaxrl_transfer.ops.device.linear_algebra import matmul
 from jaxrl_transfer.ops.kernels import squared_distance
@@ -241,7 +242,6 @@ def _posterior(
 ) -> tuple[Array, Array]:
     """One output's coefficients [1 + D, F] and noise variance. `guess` counts as one row."""
     size = squares / jnp.maximum(rows, 1) + LEAST_VARIANCE
-    identity = jnp.eye(len(moment))
     # Where groups explain the data equally, as they do in a few rows, the hints win. What is
     # expected of them counts as one coefficient, so they stay in doubt until the data settles them.
     expected = jnp.append(jnp.full(OWN_GROUPS, size / 100), jnp.array(hint_variances))
@@ -249,19 +249,17 @@ def _posterior(
 
     def improve(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         priors, noise, _ = carry
-        scale = jnp.sqrt(matmul(priors, groups))
-        scaled = scale[:, None] * moment * scale
-        fit = FeatureRidge.from_moment(scaled, noise)
-        mean = fit.solve(scale * sums)
-        # The jitter that lets the matrix factor acts as more prior, not as data.
-        stiffness = 1 + least_noise(len(moment), jnp.diagonal(scaled)) / noise
-        determined = jnp.maximum(1 - stiffness * fit.variance(identity), 0)
-        left = squares - (mean * scale * sums).sum() - noise * (stiffness * mean**2).sum()
-        priors = priors * matmul(groups, mean**2) + belief * expected
-        priors /= matmul(groups, determined) + belief
-        noise = (jnp.maximum(left, 0) + guess) / (jnp.maximum(rows - determined.sum(), 0) + 1)
-        deviations = fit.colour(draws) * (jnp.arange(len(draws)) > 0)[:, None]
-        return priors, noise + 1e-5 * size + LEAST_VARIANCE, scale * (mean + deviations)
+        # No coefficient is known better than rounding allows, so that the matrix always factors.
+        rounding = least_noise(len(moment), jnp.diagonal(moment)) / noise
+        prior = matmul(priors, groups)
+        prior /= 1 + prior * rounding
+        fit = GroupedRidge.fit(moment / noise, sums / noise, prior, linear_algebra)
+        shrunk = (fit.mean**2 / jnp.where(prior > 0, prior, 1)).sum()
+        left = jnp.maximum(squares - (fit.mean * sums).sum() - noise * shrunk, 0)
+        priors = updated_variances(*fit.evidence(groups), expected, belief)
+        noise = updated_variances(left, jnp.maximum(rows - fit.determined.sum(), 0), guess, 1)
+        deviations = matmul(draws, fit.root) * (jnp.arange(len(draws)) > 0)[:, None]
+        return priors, noise + 1e-5 * size + LEAST_VARIANCE, fit.mean + deviations
 
     start = expected, size / 1000 + LEAST_VARIANCE, jnp.zeros(draws.shape)
     _, noise, coefficients = jax.lax.fori_loop(0, EVIDENCE_STEPS, improve, start)

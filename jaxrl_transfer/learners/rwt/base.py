@@ -175,6 +175,12 @@ class RWTLearner(Learner):
         )
         return state.replace(memory=memory.replace(ratio=table), ratios=ratios), slots
 
+    def refilled(self, state: Any, rows: Transitions) -> Any:
+        """`state` with the rows [1 + M, N] of each data set in its memory, which was empty."""
+        target, sources = (jax.tree.map(lambda x, at=at: x[at], rows) for at in (0, slice(1, None)))
+        memory = state.memory.add_sources(self.with_ratios(state.spec, state.ratios, sources))
+        return self.recounted(state.replace(memory=memory.add_episode(target)[0]))
+
     def recounted(self, state: Any) -> Any:
         """The state with the ratios that its counts give, if that is where they come from."""
         if state.memory.ratio is None or self.ratio_method(state.spec) != "counts":

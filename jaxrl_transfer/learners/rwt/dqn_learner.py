@@ -106,7 +106,7 @@ class RWTDQN(ReplayLearner):
     def inputs(self, state: ReplayState, obs: Array, h: Array) -> Array:
         spec = state.spec
         if spec.num_states and spec.features is None:
-            x = jax.nn.one_hot(obs, spec.num_states)
+            x = spec.states.features(obs)
         else:
             x = coordinates(spec.features, obs)
             x = state.scalings["obs"](x) if self.standardise else x

@@ -83,6 +83,8 @@ class RWTKernel(RWTLearner):
         64, doc="Nyström features of each kernel.", static=True, least=1, most=2048
     )
 
+    cache = ".form", ".coefficients", ".rewards.variance"
+
     def validate(self) -> None:
         if () in (self.kernel, self.correction_kernel):
             raise UserError("A kernel needs at least one term.")
@@ -104,7 +106,7 @@ class RWTKernel(RWTLearner):
         )
         variance = _label_variance(state, sides.weight, sides.reward - state.rewards.mean)
         priors = [prior.replace(variances=prior.guess(variance)) for prior in _standardised(state)]
-        return self.refactored(state.replace(form=form.replace(priors=tuple(priors))))
+        return self._refactored(state.replace(form=form.replace(priors=tuple(priors))))
 
     def update(self, key: Array, state: KernelState, episode: Transitions) -> KernelState:
         ratio_key, fit_key = split(key)
@@ -130,7 +132,14 @@ class RWTKernel(RWTLearner):
             form=state.form.rebuild(state.memory, self._sides(state.memory).weight)
         )
 
-    def refactored(self, state: KernelState) -> KernelState:
+    def rebuild(self, key: Array, state: KernelState, rows: Transitions | None) -> KernelState:
+        if rows is not None:
+            variance = jnp.nan_to_num(jnp.var(rows.reward, where=rows.weight > 0))
+            state = self.refilled(state, rows)
+            state = state.replace(rewards=state.rewards.replace(variance=variance))
+        return self._refactored(state)
+
+    def _refactored(self, state: KernelState) -> KernelState:
         """The state with its regressions and its plan made afresh, from its memory and priors."""
         sides = self._sides(state.memory)
         state = state.replace(form=state.form.rebuild(state.memory, sides.weight))

@@ -117,7 +117,7 @@ class LearnedRatio(PyTree):
         """The surprise, its products with the context, and bumps. All are bounded."""
         surprise = self._surprise(spec, rows)
         size = surprise.shape[1]
-        context = jax.nn.one_hot(rows.action, spec.num_actions) - 1 / spec.num_actions
+        context = spec.actions.features(rows.action) - 1 / spec.num_actions
         if size <= MOST_CONTEXT:
             context = jnp.hstack([context, self._states(spec, rows.obs).clip(-2, 2)])
         bounded = surprise.clip(-3, 3)

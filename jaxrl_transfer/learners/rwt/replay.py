@@ -64,6 +64,8 @@ class ReplayLearner(RWTLearner):
     final_epsilon: float = setting(0.02, doc="That chance in the end.", least=0, most=1)
     decay_episodes: int = setting(300, doc="Episodes over which it falls, linearly.", least=1)
 
+    cache = (".scalings",)
+
     def validate(self) -> None:
         if self.updates * self.batch_size > MOST_DRAWS:
             raise UserError(f"updates times batch_size must be at most {MOST_DRAWS:,}.")
@@ -114,6 +116,11 @@ class ReplayLearner(RWTLearner):
         if not state.memory.sources:
             return state
         return super().add_sources(self.rescaled(state, sources.flatten()), sources)
+
+    def rebuild(self, key: Array, state: Any, rows: Transitions | None) -> Any:
+        assert rows is not None  # the moments are of the rows as they came
+        state = self.refilled(state, rows)
+        return state.replace(scalings=self.measured(state, rows.flatten()))
 
     def rescaled(self, state: Any, rows: Transitions) -> Any:
         """The state with the moments of rows [N] that are about to be stored."""

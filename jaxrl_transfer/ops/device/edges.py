@@ -262,3 +262,11 @@ class Dynamics(PyTree):
     def expect(self, h: Array, values: Array) -> Array:
         """[A, S] expected next value at step `h`, given `values` [S]."""
         return self.edges.expect(self.probability, h, values)
+
+    def expect_of(self, h: Array, values: Array, actions: Array) -> Array:
+        """[S] the same, of one action in each state."""
+        pair = jnp.arange(len(actions)), actions
+        if not isinstance(self.edges, ListEdges):
+            return self.expect(h, values).T[pair]
+        successor = at_stage(self.edges.successor, h)[pair]  # a factor of A fewer reads
+        return (at_stage(self.probability, h)[pair] * values[successor]).sum(-1)

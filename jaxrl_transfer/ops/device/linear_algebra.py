@@ -78,6 +78,11 @@ class Cholesky(PyTree):
         ).reshape(rows.shape)
 
 
+def inverse_factor(matrix: Array) -> Array:
+    """The inverse of the lower Cholesky factor of I + `matrix`."""
+    return Cholesky.of(matrix).inverted().lower
+
+
 def _substitute(lower: Array, rows: Array, transposed: bool) -> Array:
     def solve(both: tuple[Array, Array]) -> Array:
         upper, rows = both

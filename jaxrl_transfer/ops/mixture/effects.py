@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_transfer.core.grouped_ridge import GroupedRidge, updated_variances
 from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.ops.device.linear_algebra import Cholesky, matmul
+from jaxrl_transfer.ops.device import linear_algebra
+from jaxrl_transfer.ops.device.linear_algebra import matmul
 from jaxrl_transfer.ops.device.sampling import normal, uniforms
 from jaxrl_transfer.ops.scaling import Scaling
 
@@ -118,24 +120,21 @@ class Effects(PyTree):
         gram = matmul(table.T * precision, within)
         # No effect is known better than rounding allows, so that the matrix always factors.
         rounding = 1e-4 * matmul(precision, table[:, :-1] ** 2)
-        scale = jax.lax.rsqrt(1 / (self.variances[kind] + (kind == 0) * centre**2) + rounding)
-        inverse = Cholesky.of(scale[:, None] * gram[:-1, :-1] * scale).inverted().lower
-        root = inverse * scale
-        coefficients = matmul(matmul(root, gram[:-1, -1]), root)
+        prior = 1 / (1 / (self.variances[kind] + (kind == 0) * centre**2) + rounding)
+        fit = GroupedRidge.fit(gram[:-1, :-1], gram[:-1, -1], prior, linear_algebra)
+        coefficients, root, fixed = fit
         residual = within[:, -1] - matmul(within[:, :-1], coefficients)
         doubt = (matmul(within[:, :-1], root.T) ** 2).sum(1)
         doubt += state_variance.repeat(columns.shape[1])
         leverage = jnp.minimum(precision * doubt, 0.99)
 
-        # Each variance is the squared size of its part over the directions that the data fixes.
-        fixed = jnp.maximum(1 - (inverse**2).sum(0), 0)
-        of_kind = (kind == np.arange(len(KINDS))[:, None]).astype(np.float32)
+        size, directions = fit.evidence(kind == np.arange(len(KINDS))[:, None])
         kept = own / (own + noise)
         state_effect = by_state * (precision * residual).reshape(len(columns), -1).sum(1)
         own_size = (weight * (kept * residual) ** 2).sum()
-        own = (own_size + guess) / ((kept * (weight - leverage).clip(0)).sum() + 1)
-        size = jnp.append(matmul(of_kind, coefficients**2), (state_effect**2).sum())
-        directions = jnp.append(matmul(of_kind, fixed), (leverage.sum() - fixed.sum()).clip(0))
+        own = updated_variances(own_size, (kept * (weight - leverage).clip(0)).sum(), guess, 1)
+        size = jnp.append(size, (state_effect**2).sum())
+        directions = jnp.append(directions, (leverage.sum() - fixed.sum()).clip(0))
 
         # Trends level off: no pair is expected to go beyond all those that have been measured.
         shared, mean = labels - residual, labels - residual / (1 - leverage)
@@ -145,7 +144,7 @@ class Effects(PyTree):
         )
         beyond = mean - mean.clip(least, most)
         return type(self)(
-            jnp.append((size + KIND_GUESS * own) / (directions + 1), own),
+            jnp.append(updated_variances(size, directions, KIND_GUESS * own, 1), own),
             mean - beyond,
             own + doubt / (1 - leverage) + (beyond / 2) ** 2,
             shared.clip(least, most),
