@@ -28,6 +28,7 @@ from jaxrl_transfer.core import catalog, sizes, storage
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner, Source, Task
+from jaxrl_transfer.core.runtime import in_32_bits
 from jaxrl_transfer.core.space import Space
 from jaxrl_transfer.loop.run import Run
 
@@ -86,6 +87,7 @@ class Agent:
         self._hold(saving.Contents(stepper, states, actions, masks))
 
     @classmethod
+    @in_32_bits
     def from_run(
         cls,
         state: Any,

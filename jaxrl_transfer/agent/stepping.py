@@ -12,7 +12,7 @@ from jaxrl_transfer.core import storage
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
-from jaxrl_transfer.core.runtime import jitted
+from jaxrl_transfer.core.runtime import in_32_bits, jitted
 from jaxrl_transfer.loop import growth
 from jaxrl_transfer.loop.rollout import Stream, learner_key, policy_table, stream_key
 from jaxrl_transfer.loop.run import all_finite, check_mask_is_heeded
@@ -35,6 +35,7 @@ class Stepper:
     _table: tuple[Any, np.ndarray] | None = None
 
     @classmethod
+    @in_32_bits
     def start(cls, learner: Learner, spec: Spec, sources: Transitions, seed: int) -> Self:
         check_mask_is_heeded(learner, spec)
         state, capacity = growth.start_with_room(

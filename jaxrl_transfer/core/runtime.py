@@ -4,9 +4,11 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 traced_for = jax.make_user_context(None)
 """Inside `with traced_for(platform)`, only that platform's forms are traced, which saves time."""
@@ -52,9 +54,30 @@ def _is_known_option(name: str, value: Any) -> bool:
     return True
 
 
+def in_32_bits(function: F) -> F:
+    """Call `function` as if `jax_enable_x64` were off, with JAX arrays narrowed to match.
+
+    Learners, their files and their random draws are all 32-bit, so no result depends on the flag.
+    """
+
+    def narrowed(leaf: Any) -> Any:
+        wide = isinstance(leaf, jax.Array) and leaf.dtype in ("float64", "int64", "uint64")
+        return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) if wide else leaf
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            return function(*arguments, **named)
+        with jax.enable_x64(False):
+            arguments, named = jax.tree.map(narrowed, (arguments, named))
+            return function(*arguments, **named)
+
+    return cast(F, call)
+
+
 @functools.cache
 def jitted(function: Callable[..., Any], *static: str) -> Any:
-    """`jax.jit` for the default device, with its options. It starts JAX, so call it on use."""
+    """32-bit `jax.jit` with the default device's options. It starts JAX, so call it on use."""
     platform = jax.default_backend()
 
     @functools.wraps(function)
@@ -62,7 +85,10 @@ def jitted(function: Callable[..., Any], *static: str) -> Any:
         with traced_for(platform):
             return function(*arguments, **named)
 
-    return jax.jit(traced, static_argnames=static, compiler_options=compiler_options(platform))
+    compiled = jax.jit(traced, static_argnames=static, compiler_options=compiler_options(platform))
+    call: Any = in_32_bits(compiled)
+    call.eval_shape = in_32_bits(compiled.eval_shape)
+    return call
 
 
 def program(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Learner, Source, Stretch, Task
 from jaxrl_transfer.core.pytree import PyTree
+from jaxrl_transfer.core.runtime import in_32_bits
 from jaxrl_transfer.core.sizes import check_product, check_spec
 from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 from jaxrl_transfer.loop.rollout import Stream, learner_key, policy_value, rollout, stream_key
@@ -293,6 +294,7 @@ def spaced_checkpoints(checkpoints: int | Sequence[int], episodes: int) -> np.nd
     return np.array(sorted({*(at for at in checkpoints if at < episodes), episodes}))
 
 
+@in_32_bits
 def run(
     learner: Learner,
     task: Task,

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from jaxrl_transfer.core import settings, storage
 from jaxrl_transfer.core.runtime import tune_cpu
 from jaxrl_transfer.report import folder
@@ -53,6 +55,8 @@ def run_sweep(
         callback: Called on this thread with new rows of `curves`, as they are computed.
     """
     classes = Classes(learners or {}, tasks or {}, sources or {})
+    if callback:  # the user's own code keeps the user's precision
+        callback = jax.enable_x64(jax.config.jax_enable_x64)(callback)  # type: ignore[attr-defined]
     with prepared(config, out, overrides, classes, scheduler) as sweep:
         return sweep.run(callback=callback)
 
@@ -177,5 +181,5 @@ def prepared(
     checked = settings.build(Config, document.apply_overrides(config, overrides or {}), "")
     out = None if out is None else Path(out).expanduser()
     workers: Workers = LocalWorkers() if scheduler is None else DaskWorkers(scheduler)
-    with contextlib.closing(workers):
+    with contextlib.closing(workers), jax.enable_x64(False):  # see `in_32_bits`
         yield Sweep(name, checked, Expansion(home, classes), workers, out)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_transfer.core.runtime import in_32_bits
 from jaxrl_transfer.sweep import jobs
 from jaxrl_transfer.sweep.plan import Batch, Lane, SweepPlan
 from jaxrl_transfer.sweep.program import code_as_run, program_for
@@ -83,6 +84,7 @@ class Scheduler:
             self._stopping.set()
             self._save(snapshots=True)
 
+    @in_32_bits
     def _compile_ahead(self) -> None:
         """Loops take longest to compile, so they begin while batches still collect and start."""
         fixed = (x for x in self.plan.batches if not x.lanes[0][0].facts.margin)
@@ -133,6 +135,7 @@ class Scheduler:
             with contextlib.suppress(queue.Full):
                 return self._news.put(news, timeout=0.2)
 
+    @in_32_bits  # each thread has its own setting
     def _drive(self, batch: Batch, thread: int) -> None:
         """Take one batch to its last episode. Its state stays on the device throughout."""
         variant, facts, stops = batch.variant, batch.lanes[0][0].facts, batch.checkpoints

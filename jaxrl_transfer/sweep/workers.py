@@ -17,7 +17,7 @@ import numpy as np
 import threadpoolctl
 
 from jaxrl_transfer.core.errors import UserError, missing_extra
-from jaxrl_transfer.core.runtime import tune_cpu
+from jaxrl_transfer.core.runtime import in_32_bits, tune_cpu
 from jaxrl_transfer.sweep import jobs
 from jaxrl_transfer.sweep.program import forget_traces, program_for
 from jaxrl_transfer.sweep.tracing import Variant
@@ -217,6 +217,7 @@ def _code(job: Callable[..., Any], variant: Variant) -> str | None:
     return program.source_identity[0] if job is jobs.collect else program.facts.code
 
 
+@in_32_bits
 def _run_remotely(job: _Job, leaves: list[Any]) -> Any:
     function, versions, code, variant, more = job.content
     tune_cpu()
