@@ -100,6 +100,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_table(expected, monkeypatc
         threads_per_worker=1,
         host="127.0.0.1",
         processes=True,
+        env={"JAX_ENABLE_X64": "1"},  # which must change nothing
         dashboard_address=None,
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
     ) as cluster:

@@ -78,6 +78,13 @@ def test_a_run_is_the_same_under_the_users_own_jit_and_vmap():
     assert_identical(wide, outcome())
 
 
+def test_a_vmap_outside_a_jit_traces_residuals_fit_again_in_32_bits():
+    learner, task = jt.make_learner("residual", **SMALL["residual"]), testing.tiny_task()
+    run = jax.jit(lambda seed: jt.run(learner, task, seed=seed, episodes=2)[1]["value"])
+    with x64():
+        assert jax.eval_shape(jax.vmap(run), jnp.arange(2)).dtype == "float32"
+
+
 def test_a_sweep_is_the_same_and_resumes_either_way(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxrl_transfer.report.page.write_report", lambda *arguments: None)
     config = {

@@ -75,6 +75,17 @@ def in_32_bits(function: F) -> F:
     return cast(F, call)
 
 
+def at_this_precision(function: F) -> F:
+    """`function` with `jax_enable_x64` as it is now, for one that is called or traced later."""
+    wide = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+    def call(*arguments: Any) -> Any:
+        with jax.enable_x64(wide):
+            return function(*arguments)
+
+    return cast(F, call)
+
+
 @functools.cache
 def jitted(function: Callable[..., Any], *static: str) -> Any:
     """32-bit `jax.jit` with the default device's options. It starts JAX, so call it on use."""

@@ -160,7 +160,7 @@ def _is_bare(env: Any) -> bool:
 @jax.jit
 def _goes_wrong(env: GymnaxEnv) -> Array:
     """Whether an episode of random actions has a reward of NaN."""
-    actions = jax.random.randint(jax.random.key(0), env.horizon, 0, env.num_actions)
+    actions = jax.random.randint(jax.random.key(0), (env.horizon,), 0, env.num_actions)
     return jnp.isnan(rollout(jax.random.key(1), env, lambda obs, h: actions[h]).reward).any()
 
 

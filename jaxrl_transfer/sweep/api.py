@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jaxrl_transfer.core import settings, storage
-from jaxrl_transfer.core.runtime import tune_cpu
+from jaxrl_transfer.core.runtime import at_this_precision, tune_cpu
 from jaxrl_transfer.report import folder
 from jaxrl_transfer.sweep import document
 from jaxrl_transfer.sweep.config import Config, Expansion
@@ -55,8 +55,7 @@ def run_sweep(
         callback: Called on this thread with new rows of `curves`, as they are computed.
     """
     classes = Classes(learners or {}, tasks or {}, sources or {})
-    if callback:  # the user's own code keeps the user's precision
-        callback = jax.enable_x64(jax.config.jax_enable_x64)(callback)  # type: ignore[attr-defined]
+    callback = callback and at_this_precision(callback)
     with prepared(config, out, overrides, classes, scheduler) as sweep:
         return sweep.run(callback=callback)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core.runtime import traced_for
+from jaxrl_transfer.core.runtime import at_this_precision, traced_for
 
 T = TypeVar("T")
 
@@ -140,6 +140,7 @@ def in_cache(function: Callable[..., T], table: Array, *more: Any) -> T:
     """
     if jnp.size(table) < LARGE_TABLE:
         return function(table, *more)
+    function = at_this_precision(function)  # a `vmap` outside a `jit` traces it again
     whole = jax.custom_batching.custom_vmap(function)
 
     @whole.def_vmap
@@ -169,5 +170,6 @@ def unbatched_on_cpu(factorise: Callable[[Any], T], matrix: Any) -> T:
     jaxlib 0.10 shares a batch of LAPACK calls among its threads and blocks one to wait for them.
     When every thread does so at once, as in a sweep, the process hangs.
     """
+    factorise = at_this_precision(factorise)  # a `vmap` outside a `jit` traces it again
     one_at_a_time = jax.custom_batching.sequential_vmap(lambda matrix: factorise(matrix))
     return by_device(matrix, cpu=one_at_a_time, accelerator=factorise)
