@@ -1,11 +1,15 @@
 """The contract that every learner keeps, as checks to run on your own.
 
-Call `check_learner(MyLearner())`, or give each of `CHECKS` its own test.
+Call `check_learner(MyLearner())`, or give each of `CHECKS` its own test. A check that does not
+apply to a learner raises `unittest.SkipTest`, which test runners report as a skip.
 """
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import SkipTest
 
 import chex
 import jax
@@ -17,11 +21,13 @@ from jaxrl_transfer.core import storage
 from jaxrl_transfer.core.data import Transitions, stack
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import FixedTask, Learner, Source, Task
+from jaxrl_transfer.core.runtime import in_32_bits
 from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 from jaxrl_transfer.loop import growth
 from jaxrl_transfer.loop.rollout import Stream, learner_key, rollout
 from jaxrl_transfer.loop.run import Progress, Run
 from jaxrl_transfer.loop.sources import Uniform
+from jaxrl_transfer.ops.counts import MOST_DENSE_STATES
 
 SHORT = 6
 """Episodes in a comparison: one flipped near-tie changes all that follows, so keep it short."""
@@ -46,6 +52,21 @@ def tiny_task() -> Any:
         )
 
     return FixedTask(corridor(0.1), stack([corridor(0.15)]))
+
+
+def wide_task() -> Any:
+    """Random moves among too many states for dense counts, so that storage grows with the data."""
+    rng, states = np.random.default_rng(0), MOST_DENSE_STATES + 1
+    mdp = TabularMDP.create(
+        5,
+        rng.integers(states, size=(states, 2, 4)),
+        np.full(4, 1 / 4),
+        rng.random((states, 2, 1)),
+        np.full(states, 1 / states),
+        reward_bounds=(0, 1),
+        features=rng.random((states, 2)),
+    )
+    return FixedTask(mdp, stack([mdp]))
 
 
 class Trial:
@@ -96,12 +117,8 @@ class Trial:
     @functools.cached_property
     def two_lanes(self) -> Any:
         """A short run of two seeds under `vmap`, traced."""
-
-        def play(seed: Array) -> tuple[Any, ...]:
-            run, stop = self.run.replace(seed=seed), jnp.int32(SHORT)
-            return run.advance(run.start(CAPACITY), jnp.int32(0), stop, stop[None], CAPACITY)
-
-        return jax.jit(jax.vmap(play)).trace(jnp.array([5, 0]))
+        lanes = jax.vmap(lambda seed: _short_run(self.run.replace(seed=seed)))
+        return jax.jit(lanes).trace(jnp.array([5, 0]))
 
     @functools.cached_property
     def update(self) -> Callable[..., Any]:
@@ -150,12 +167,20 @@ def resuming_changes_nothing(trial: Trial) -> None:
 
 
 def more_capacity_changes_nothing(trial: Trial) -> None:
-    half, _ = trial.play(SHORT)
-    if trial.run.learner.slots_used(half.state) is not None:
-        larger = jax.eval_shape(lambda run: run.start(2 * CAPACITY), trial.run)
-        grown = growth.grown(half, larger)
-        _, scores = trial.play(2 * SHORT, progress=grown, capacity=2 * CAPACITY)
-        _assert_close(scores, trial.play(2 * SHORT)[1])
+    """A run that starts nearly full and is then given room equals one that always had it."""
+    learner = trial.run.learner
+
+    def grows(run: Run) -> bool:
+        state = jax.eval_shape(lambda run: run.start(CAPACITY).state, run)
+        return jax.eval_shape(learner.slots_used, state) is not None
+
+    if not grows(trial.run) and not grows((trial := Trial(learner, wide_task())).run):
+        raise SkipTest("Its storage does not grow.")
+    run = jax.tree.map(jnp.asarray, trial.run)
+    roomy = trial.start(run, CAPACITY)
+    tight = int(growth.slots_needed(learner, roomy.state, 2 * run.slots_an_episode()))
+    grown = growth.grown(trial.play(SHORT, capacity=tight)[0], roomy)
+    _assert_close(trial.play(2 * SHORT, progress=grown)[1], trial.play(2 * SHORT)[1])
 
 
 def padding_changes_nothing(trial: Trial) -> None:
@@ -178,11 +203,21 @@ def padding_changes_nothing(trial: Trial) -> None:
 
 
 def changed_leaf_does_not_retrace(trial: Trial) -> None:
+    """New numbers need no new program, so a float is static only if it cannot be traced."""
+    learner = trial.run.learner
     trial.play(1)
     traces = trial.traces
-    nudged = jax.tree.map(lambda x: x * 0.9 if isinstance(x, float) else x, trial.run.learner)
+    nudged = jax.tree.map(lambda x: x * 0.9 if isinstance(x, float) else x, learner)
     trial.play(2, trial.run.replace(learner=nudged, seed=1))
     assert trial.traces == traces
+    values = {field.name: getattr(learner, field.name) for field in dataclasses.fields(learner)}
+    for field in dataclasses.fields(learner):
+        if field.metadata.get("static") and isinstance(values[name := field.name], float):
+            as_leaf = {"__annotations__": {name: float}, name: dataclasses.field(kw_only=True)}
+            loosened = type("Loosened", (type(learner),), as_leaf)(**values)
+            with contextlib.suppress(TypeError):  # as JAX raises where it needs the number itself
+                jax.eval_shape(_short_run, trial.run.replace(learner=loosened))
+                raise AssertionError(f"{name} changes no shape or code path. Drop its static=True.")
 
 
 def seeds_differ(trial: Trial) -> None:
@@ -217,7 +252,7 @@ def keeps_to_allowed_actions(trial: Trial) -> None:
 def units_do_not_matter(trial: Trial) -> None:
     """For a learner that says so: other units leave its regret within 15%, if no episode ends."""
     if not trial.run.learner.is_unit_free:
-        return
+        raise SkipTest("It does not claim to be free of units.")
     base = tiny_task()
 
     def in_units(scale: float, offset: float) -> Task:
@@ -262,11 +297,18 @@ CHECKS = (
 )
 
 
+@in_32_bits
 def check_learner(learner: Learner, **trial_settings: Any) -> None:
-    """Run every check, raising `AssertionError` at the first that fails. See `Trial`."""
+    """Run each check that applies, raising `AssertionError` at the first failure. See `Trial`."""
     trial = Trial(learner, **trial_settings)
     for check in CHECKS:
-        check(trial)
+        with contextlib.suppress(SkipTest):
+            check(trial)
+
+
+def _short_run(run: Run) -> tuple[Any, ...]:
+    stop = jnp.int32(SHORT)
+    return run.advance(run.start(CAPACITY), jnp.int32(0), stop, stop[None], CAPACITY)
 
 
 def _assert_close(actual: Any, expected: Any) -> None:
