@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MARKS := not slow
 
 .PHONY: sweep test test-all benchmark
 
@@ -10,10 +11,10 @@ test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "$(MARKS)" $(ARGS)
 
 test-all:
-	$(MAKE) test ARGS=--slow
+	$(MAKE) test MARKS=
 
 benchmark: .venv/.installed-bench .venv-rlberry/.installed .venv-rejax/.installed
 	$(BIN)/python scripts/benchmark.py $(ARGS)

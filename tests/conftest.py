@@ -1,29 +1,11 @@
 import os
-import re
 import shutil
 import tempfile
 
 import pytest
 
-SLOW = re.compile(
-    r"""two_processes_share | four_devices | uneven_source | when_the_gate_fires
-    | sources_are_pooled_where | examples_run\[(sim-to-real|ops|adaptive) | no_batch_of_factor
-    | contract\[rwt-kernel-(lane|units|keeps|more) | contract\[(adaptive|hysrl|rwt-dqn)-lane
-    | source_that_grows\[(dual|features-two) | fit_and_evaluate_hold | default_learner_prefers
-    | hysrl_changes_phase | residual_contract\[(scan|lane|more|padding|lowers|keeps|units)""",
-    re.VERBOSE,
-)
-"""Tests that each compile a large program of their own, which only `make test-all` runs."""
-
-
-def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if SLOW.search(item.name) and not config.getoption("slow"):
-            item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
-
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="run the slowest tests too")
     parser.addoption("--kills", type=int, default=3, help="SIGKILLs in the survival test")
 
 
@@ -44,10 +26,10 @@ def use_quicker_emitters():
     import jax
     from jax._src import compiler
 
+    from jaxrl_transfer.core.runtime import compiler_options
+
     older, usual = {"xla_cpu_use_fusion_emitters": False}, compiler.get_compile_options
-    try:
-        jax.jit(lambda: 0).lower().compile(older)
-    except jax.errors.JaxRuntimeError:
+    if not older.keys() <= compiler_options().keys():
         return
 
     def options(*arguments, env_options_overrides=None, **more):

@@ -130,12 +130,18 @@ def test_a_full_reservoir_keeps_rare_endings_and_the_right_totals():
 def trial():
     """The contract's corridor, where the way back is barred. Each further program costs much."""
     base, allowed = testing.tiny_task(), jnp.array([[1, 1], [0, 1], [1, 1]], bool)
-    task = FixedTask(base.target.replace(allowed=allowed), base.sources)
+    task = FixedTask(
+        base.target.replace(allowed=allowed), base.sources.replace(allowed=allowed[None])
+    )
     learner = jt.make_learner("residual", landmarks=8, hidden=[16], memory=256, draws=4)
     return testing.Trial(learner, task, episodes=10, unit_episodes=10)
 
 
-@pytest.mark.parametrize("check", testing.CHECKS)
+# Units take a program of their own and 256 runs, and the model's tests above are in awkward ones.
+SLOW = {testing.units_do_not_matter: pytest.mark.slow}
+
+
+@pytest.mark.parametrize("check", [pytest.param(x, marks=SLOW.get(x, ())) for x in testing.CHECKS])
 def test_residual_contract(trial, check):
     check(trial)
 
