@@ -8,13 +8,16 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
+import scipy  # which loads `stats` on first use: a report of one case need not wait for it
 
 from jaxrl_transfer.report.scores import LOSSES, LOWER_IS_BETTER
 from jaxrl_transfer.report.statistics import arm_name, grouped
 
 LEAST_RESAMPLES, MOST_RESAMPLES = 500, 10_000
-DRAWS = 4_000_000
+REDRAWN_SCORES = 4_000_000
 """About how many scores are redrawn for a table, and the most that are held at once."""
+FAILED_SCORE = -1
+"""As far below the worst finished run as the best is above it, so that the two never tie."""
 
 
 @dataclasses.dataclass
@@ -38,7 +41,7 @@ def across_cases(
     if scores.shape[-1] < 2:
         return None
     scores = normalised(scores, score)
-    resamples = int(np.clip(DRAWS // scores.size, LEAST_RESAMPLES, MOST_RESAMPLES))
+    resamples = int(np.clip(REDRAWN_SCORES // scores.size, LEAST_RESAMPLES, MOST_RESAMPLES))
     columns = {"iqm": [interquartile_mean(runs, resamples) for runs in scores]}
     versus = None
     if baseline is not None:
@@ -55,21 +58,18 @@ def across_cases(
 
 
 def normalised(scores: np.ndarray, score: str) -> np.ndarray:
-    """[arms, runs, cases] from 0, a case's worst or a failed run, to 1: no loss, or its best."""
+    """[arms, runs, cases] from 0, a case's worst finished run, to 1: no loss, or its best."""
     gains = -scores if score in LOWER_IS_BETTER else scores
     worst, best = np.nanmin(gains, (0, 1)), 0.0 if score in LOSSES else np.nanmax(gains, (0, 1))
-    return np.nan_to_num(1 - (best - gains) / np.where(best > worst, best - worst, 1)).clip(0, 1)
+    scaled = 1 - (best - gains) / np.where(best > worst, best - worst, 1)
+    return np.nan_to_num(scaled.clip(0, 1), nan=FAILED_SCORE)
 
 
 def interquartile_mean(scores: np.ndarray, resamples: int) -> tuple[float, float, float]:
     """The mean of the middle half of all runs, and its 95% interval."""
-    cut, cases = scores.size // 4, np.arange(scores.shape[1])
-
-    def statistic(runs: np.ndarray) -> np.ndarray:
-        drawn = np.sort(scores[runs, cases].reshape(len(runs), -1))
-        return drawn[:, cut : scores.size - cut].mean(1)
-
-    return _bootstrap(statistic, resamples, scores)
+    return _with_interval(
+        lambda runs: scipy.stats.trim_mean(runs, 0.25, axis=-1), resamples, scores
+    )
 
 
 def improvement(ours: np.ndarray, theirs: np.ndarray, resamples: int) -> tuple[float, float, float]:
@@ -77,39 +77,31 @@ def improvement(ours: np.ndarray, theirs: np.ndarray, resamples: int) -> tuple[f
 
     A tie counts as half.
     """
-    runs, cases = theirs.shape
-    ranked = np.sort(theirs, 0)
-    below, not_above = (
-        np.stack([ranked[:, c].searchsorted(ours[:, c], side) for c in range(cases)], 1)
-        for side in ("left", "right")
-    )
+    runs, cases = ours.shape
 
-    def statistic(our_runs: np.ndarray, their_ranks: np.ndarray) -> np.ndarray:
-        # Running counts of their draws by rank, so that no pair of runs is formed.
-        block = np.arange(len(our_runs))[:, None, None] * cases + np.arange(cases)
-        slot = block * (runs + 1)
-        counts = np.bincount((slot + their_ranks + 1).ravel(), minlength=block.size * (runs + 1))
-        beaten = counts.reshape(-1, runs + 1).cumsum(1).ravel()
-        wins = sum(beaten[slot + rank[our_runs, np.arange(cases)]] for rank in (below, not_above))
-        return np.mean(wins, (1, 2)) / (2 * runs)
+    def statistic(both: np.ndarray) -> np.ndarray:
+        ranks = scipy.stats.rankdata(both.reshape(*both.shape[:-1], cases, 2 * runs), axis=-1)
+        return (ranks[..., :runs].mean((-2, -1)) - (runs + 1) / 2) / runs  # Mann and Whitney's U
 
-    return _bootstrap(statistic, resamples, ours, theirs)
+    return _with_interval(statistic, resamples, np.stack([ours, theirs], -1).reshape(runs, -1))
 
 
-def _bootstrap(
-    statistic: Callable[..., np.ndarray], resamples: int, *samples: np.ndarray
+def _with_interval(
+    statistic: Callable[[np.ndarray], np.ndarray], resamples: int, strata: np.ndarray
 ) -> tuple[float, float, float]:
-    """The estimate and its percentile interval. `statistic` takes row numbers [R, runs, cases]."""
-    estimate = statistic(*(np.indices(x.shape)[:1] for x in samples)).item()
-    if len(samples[0]) < 2:
+    """A statistic of the columns of `strata` laid end to end, and its percentile interval."""
+    estimate = float(statistic(strata.T.ravel()))
+    if len(strata) < 2:
         return estimate, np.nan, np.nan
-    rng, batch = np.random.default_rng(0), max(1, DRAWS // samples[0].size)
-    drawn = [
-        statistic(*(rng.integers(len(x), size=(min(batch, left), *x.shape)) for x in samples))
-        for left in range(resamples, 0, -batch)
-    ]
-    low, high = np.percentile(np.concatenate(drawn), [2.5, 97.5])
-    return estimate, low, high
+    found = scipy.stats.bootstrap(
+        list(strata.T),
+        lambda *drawn, axis: statistic(np.concatenate(drawn, axis)),
+        n_resamples=resamples,
+        batch=max(1, REDRAWN_SCORES // strata.size),
+        method="percentile",
+        rng=np.random.default_rng(0),
+    )
+    return estimate, found.confidence_interval.low, found.confidence_interval.high
 
 
 def _final_scores(
