@@ -1,1 +1,4 @@
-"""Statistics, figures and the page. Reads result tables only."""
+"""A sweep's statistics, figures and page, from its tables alone.
+
+Every other page is made with the same `html`, `style` and `numbers`, which do not import JAX.
+"""
