@@ -5,64 +5,30 @@ import unicodedata
 
 import pandas as pd
 
-MOST_ROWS = 40
-"""Of one tabular, which cannot break across pages."""
+ROWS_PER_TABULAR = 40
+"""A tabular cannot break across pages."""
 LONGEST_TEXT = 200
 
-_SYMBOLS = {
-    **{character: "\\" + character for character in "#$%&_{}"},
-    # After a row's end, TeX would read these as that command's options.
-    **{character: "{" + character + "}" for character in "[]*"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-    "`": "{}`{}",
-}
-_BY_NAME = {
-    "EN DASH": "{--}",
-    "EM DASH": "{---}",
-    "MINUS SIGN": "$-$",
-    "LEFT SINGLE QUOTATION MARK": "{`}",
-    "RIGHT SINGLE QUOTATION MARK": "{'}",
-    "LEFT DOUBLE QUOTATION MARK": "{``}",
-    "RIGHT DOUBLE QUOTATION MARK": "{''}",
-    "PLUS-MINUS SIGN": r"$\pm$",
-    "MULTIPLICATION SIGN": r"$\times$",
-    "FRACTION SLASH": "/",
-    "LESS-THAN OR EQUAL TO": r"$\leq$",
-    "GREATER-THAN OR EQUAL TO": r"$\geq$",
-    "RIGHTWARDS ARROW": r"$\rightarrow$",
-    "INFINITY": r"$\infty$",
-    "DEGREE SIGN": r"$^\circ$",
-    "LATIN SMALL LETTER SHARP S": r"\ss{}",
-    "LATIN SMALL LETTER AE": r"\ae{}",
-    "LATIN CAPITAL LETTER AE": r"\AE{}",
-    "LATIN SMALL LETTER O WITH STROKE": r"\o{}",
-    "LATIN CAPITAL LETTER O WITH STROKE": r"\O{}",
-    "LATIN SMALL LETTER L WITH STROKE": r"\l{}",
-    "LATIN CAPITAL LETTER L WITH STROKE": r"\L{}",
-    "GREEK SMALL LETTER LAMDA": r"$\lambda$",
-    "GREEK CAPITAL LETTER LAMDA": r"$\Lambda$",
-}
+_COMMANDS = r"""
+    \ \textbackslash{}   ~ \textasciitilde{}   ^ \textasciicircum{}   | \textbar{}
+    < \textless{}   > \textgreater{}   " \texttt{\char34}   ` {}`{}
+    – {--}   — {---}   ‘ {`}   ’ {'}   “ {``}   ” {''}   ⁄ /
+    − $-$   ± $\pm$   × $\times$   ≤ $\leq$   ≥ $\geq$   → $\rightarrow$   ∞ $\infty$   ° $^\circ$
+    ß \ss{}   æ \ae{}   Æ \AE{}   ø \o{}   Ø \O{}   ł \l{}   Ł \L{}   λ $\lambda$   Λ $\Lambda$
+""".split()  # noqa: RUF001, SIM905
+_SYMBOLS = dict(zip(_COMMANDS[::2], _COMMANDS[1::2], strict=True))
+_SYMBOLS |= {character: "\\" + character for character in "#$%&_{}"}
+# After a row's end, TeX would read these as that command's options.
+_SYMBOLS |= {character: "{" + character + "}" for character in "[]*"}
 _GREEK_CAPITALS = "Gamma Delta Theta Xi Pi Sigma Upsilon Phi Psi Omega"
 _GREEK = f"{_GREEK_CAPITALS.lower()} alpha beta epsilon zeta eta iota kappa mu nu rho tau chi"
-_BY_NAME |= {
-    f"GREEK {case} LETTER {name.upper()}": f"$\\{name}$"
+_SYMBOLS |= {
+    unicodedata.lookup(f"GREEK {case} LETTER {name.upper()}"): f"$\\{name}$"
     for case, names in (("SMALL", _GREEK), ("CAPITAL", _GREEK_CAPITALS))
     for name in names.split()
 }
-_SYMBOLS |= {unicodedata.lookup(name): command for name, command in _BY_NAME.items()}
-_ACCENTS = dict(
-    zip(
-        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
-        "`'^~=u.\"rHvc",
-        strict=True,
-    )
-)
+_MARKS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
+_ACCENTS = dict(zip(_MARKS, "`'^~=u.\"rHvc", strict=True))
 
 
 def tabular(table: pd.DataFrame, labels: int, note: str) -> str:
@@ -81,9 +47,10 @@ def tabular(table: pd.DataFrame, labels: int, note: str) -> str:
         _row([*map(escaped, row[:labels]), *map(_numbers, row[labels:])])
         for row in table.itertuples(index=False, name=None)
     ]
+    bottom = [r"\bottomrule", r"\end{tabular}"]
     parts = [
-        "\n".join([*top, *rows[start : start + MOST_ROWS], r"\bottomrule", r"\end{tabular}"])
-        for start in range(0, len(rows), MOST_ROWS)
+        "\n".join([*top, *rows[start : start + ROWS_PER_TABULAR], *bottom])
+        for start in range(0, len(rows), ROWS_PER_TABULAR)
     ]
     comment = " ".join(note.split()).encode("ascii", "backslashreplace").decode()
     return f"% Needs \\usepackage{{booktabs}}.\n% {comment}\n" + "\n\n".join(parts) + "\n"
@@ -114,7 +81,6 @@ def _numbers(text: str) -> str:
     if not text:
         return ""
     text = re.sub(r",(?=[0-9])", "{,}", text).replace(" [", r"\ \scriptstyle[")
-    text = re.sub(r"e\+?(-?)0*([0-9]+)", r"{\\times}10^{\1\2}", text)
     return "$" + text.replace("±", r"\pm").replace("∞", r"\infty") + "$"
 
 
