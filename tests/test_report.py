@@ -1,21 +1,21 @@
 import io
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
-import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
 from jaxrl_transfer.core.tables import csv_bytes
-from jaxrl_transfer.report import across_cases, latex, page, statistics
+from jaxrl_transfer.report import across_cases, latex, numbers, page, statistics, style
 from jaxrl_transfer.report.display import readable
-from jaxrl_transfer.report.layout import STYLE
 from jaxrl_transfer.report.results import Results
 from jaxrl_transfer.report.scores import with_every_score
 
-HOSTILE = "<b>$\\x$"
+HOSTILE = "_<b>$\\x$"
 KEYS = ["learner", "task.success", "learners.a.rate"]
 
 
@@ -72,7 +72,47 @@ def test_no_interval_leaves_its_scores_range():
 def test_small_scores_keep_their_digits_and_rounding_is_not_shown():
     table = pd.DataFrame({"optimal_value": [3e-7, 2.0], "gap": [1.25e-7, 2e-7]})
     table = table.assign(gap_low=[1e-7, 1e-7], gap_high=[1.5e-7, 6e-6])
-    assert readable(table, [])["gap"].tolist() == ["1.25e-07 ± 2.5e-08", "0 ± 0"]
+    assert readable(table, [])["gap"].tolist() == ["0.000000125 ± 0.000000025", "0 ± 0"]
+
+
+@pytest.mark.parametrize(
+    ("written", "values", "text"),
+    [
+        (numbers.number, [1234567.8], "1,234,568"),
+        (numbers.number, [-0.0123449], "-0.01234"),
+        (numbers.number, [100.0], "100"),
+        (numbers.number, [-3e-17], "0"),
+        (numbers.number, [np.nan], ""),
+        (numbers.number, [-np.inf], "-∞"),
+        (numbers.share, [-1e-9], "0%"),
+        (numbers.share, [0.004], "0.4%"),
+        (numbers.share, [0.996], "99.6%"),
+        (numbers.estimate, [3.14159, -0.01, 8.123], "3.1 (95% interval 0.0 to 8.1)"),
+        (
+            numbers.estimate,
+            [1000.1234, 1000.1, 1000.15],
+            "1,000.123 (95% interval 1,000.100 to 1,000.150)",
+        ),
+        (numbers.estimate, [2.5, -np.inf, np.inf], "2.5 (95% interval -∞ to ∞)"),
+        (numbers.plus_minus, [4356.4, 4344, 4368.8], "4,356 ± 12"),
+        (numbers.plus_minus, [2.0, np.nan, np.nan], "2"),
+        (numbers.bracketed, [2.0, 2.0, 2.0], "2"),
+    ],
+)
+def test_number_formats(written, values, text):
+    assert written(*values) == text
+
+
+def test_pages_and_files_need_no_jax():
+    code = """
+import sys
+from jaxrl_transfer.core import files
+from jaxrl_transfer.report import html, numbers, style
+assert not {"jax", "pandas"} & set(sys.modules)
+from jaxrl_transfer.report import page
+assert not {"jax", "scipy.stats"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_rounding_does_not_tell_optimal_policies_apart(curves):
@@ -139,9 +179,20 @@ def test_cases_count_alike_whatever_their_units():
     curves = pd.DataFrame(rows, columns=["learner", "case", "seed", "episode", "regret"])
     curves["failed"] = curves["regret"].isna()
     found = across_cases.across_cases(curves, ["learner", "case"], ["case"], "b", "regret")
-    # Normalised, a has (1, 0.5) and (0, 0.75); b has (0, 0.5) and (0.5, 0).
+    # Normalised, a has (1, 0.5) and (failed, 0.75); b has (0, 0.5) and (0.5, 0).
     assert found.table["iqm"].tolist() == [0.625, 0.25]
-    assert found.table.loc[0, "improvement"] == (3.5 / 4 + 2.5 / 4) / 2
+    assert found.table.loc[0, "improvement"] == (3.5 / 4 + 2 / 4) / 2
+
+
+@pytest.mark.parametrize("score", ["regret", "value"])
+def test_a_failed_run_is_worse_than_the_worst_finished_one(score):
+    finished, failed = np.full((4, 2), 5.0), np.full((4, 2), np.nan)
+    for others in ([], [finished + 1], [finished - 1]):
+        ours, theirs, *_ = across_cases.normalised(np.array([finished, failed, *others]), score)
+        assert across_cases.improvement(ours, theirs, 10) == (1, 1, 1)
+        assert across_cases.improvement(theirs, theirs, 10)[0] == 0.5
+        iqm = [across_cases.interquartile_mean(runs, 10)[0] for runs in (ours, theirs)]
+        assert iqm[0] > iqm[1]
 
 
 def results_of(curves, pairs=None, **report):
@@ -158,30 +209,60 @@ def results_of(curves, pairs=None, **report):
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """The figures by name, kept and not written."""
-    figures = {}
-    monkeypatch.setattr(
-        page, "_save", lambda figure, _, name: figures.update({name: figure}) or b""
-    )
+    """The figures by name, kept and not drawn."""
+    figures, charts = {}, page._Report.charts
+
+    def kept(report):
+        for chart in charts(report):
+            figures[chart.name] = chart.figures[0]
+            yield chart
+
+    monkeypatch.setattr(page._Report, "charts", kept)
+    monkeypatch.setattr(style, "png_bytes", lambda figure: b"png")
+    monkeypatch.setattr(style, "pdf_bytes", lambda figure: b"pdf")
     return figures
 
 
 def test_the_page_is_whole_offline_and_keeps_labels_as_text(curves, tmp_path):
     pairs = curves[KEYS].iloc[[0] * 4].assign(state=[0, 0, 1, 1], action=[0, 1] * 2)
     pairs = pairs.assign(p_changed=0.5, differs=1.0, row=np.nan, column=np.nan)
-    (tmp_path / "figures").mkdir()
-    for name in ("curves-gap.png", "paired-part2.png", "mine.png"):
-        (tmp_path / "figures" / name).touch()
-    page.warm_up()
     text = page.write_report(results_of(curves, pairs), tmp_path).read_text()
     assert "<b>" not in text and "&lt;b&gt;" in text and "http" not in text.split("base64")[0]
     assert text.count('src="data:image/png') == text.count("src=") == 6
     assert "Failed runs" in text and "jax 9.8, 9.9" in text and "instead of" not in text
-    names = {path.stem for path in (tmp_path / "figures").glob("*.png")} - {"mine"}
+    names = {path.stem for path in (tmp_path / "figures").glob("*.png")}
     assert names == {"across-cases", "curves-regret", "grid-1", "grid-2", "paired", "shift-map"}
-    assert (tmp_path / "figures/mine.png").exists()
     assert (tmp_path / "summary.tex").read_text().count(r"\textless{}b") == 2
     assert len(pd.read_csv(tmp_path / "across-cases.csv")) == 3
+
+
+def test_a_report_replaces_and_deletes_only_its_own_files(curves, drawn, tmp_path, caplog):
+    page.write_report(results_of(curves, metrics=["regret", "gap"]), tmp_path)
+    mine = ["summary.tex", "report.html", "figures/curves-gap.pdf", "figures/tuning.pdf"]
+    for name in mine:
+        (tmp_path / name).write_text("mine")
+    shutil.copy(tmp_path / "figures/curves-gap.png", tmp_path / "figures/for-the-talk.png")
+    assert page.write_report(results_of(curves), tmp_path) == tmp_path / "report.new.html"
+    assert all((tmp_path / name).read_text() == "mine" for name in mine)
+    assert "tabular" in (tmp_path / "summary.new.tex").read_text()
+    assert "summary.new.tex" in caplog.text
+    assert not (tmp_path / "figures/curves-gap.png").exists()
+    assert (tmp_path / "figures/for-the-talk.png").exists()
+
+
+@pytest.mark.parametrize("version", ["format-1", "format-2"])
+def test_a_report_in_an_earlier_folder_loses_no_edit(version, drawn, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "stored" / version / "sweep", tmp_path / "old")
+    (folder / "figures").mkdir()
+    mine = ["summary.tex", "figures/curves-regret.pdf", "figures/grid-9.png"]
+    for name in mine:
+        (folder / name).write_text("mine")
+    page.write_report(Results.read(folder), folder)
+    assert "tabular" in (folder / "summary.tex").read_text() and not list(folder.rglob("*.new.*"))
+    (folder / "summary.tex").write_text("mine again")
+    page.write_report(Results.read(folder), folder)
+    assert (folder / "summary.tex").read_text() == "mine again"
+    assert all((folder / version / name).read_text() == "mine" for name in mine)
 
 
 def test_a_change_of_metric_is_announced(curves, drawn, tmp_path):
@@ -245,8 +326,9 @@ def test_thirty_settings_fit_one_column_with_the_best_named(curves, drawn, tmp_p
     assert "is bold: a, rate = 7" in text.read_text()
     legend = [entry.get_text() for entry in drawn["curves-regret"].legends[0].get_texts()]
     assert legend == ["a, best of 30", HOSTILE]
-    with matplotlib.rc_context(STYLE):
+    with style.applied():
         for figure in drawn.values():
+            figure.draw_without_rendering()
             box, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
             assert width == 3.3 and min(box.x0, box.y0, width - box.x1, height - box.y1) > -0.02
 
@@ -270,8 +352,8 @@ def test_latex_is_ascii_and_runs_no_label():
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs")
 def test_latex_compiles(tmp_path):
-    numbers = ["-1,234 ± 5", "1.2e-07 [0, 3e+09]", "∞", ""]
-    table = pd.DataFrame([(label, *numbers) for label in LABELS * 7], columns=LABELS[:5])
+    cells = ["-1,234 ± 5", "0.00000012 [0, 3,000]", "∞", ""]
+    table = pd.DataFrame([(label, *cells) for label in LABELS * 7], columns=LABELS[:5])
     (tmp_path / "summary.tex").write_text(latex.tabular(table, 1, " ".join(LABELS)))
     paper = (
         r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{summary}\end{document}"

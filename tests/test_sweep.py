@@ -16,7 +16,7 @@ from jaxrl_transfer.loop.rollout import Stream, stream_key
 from jaxrl_transfer.report import page
 from jaxrl_transfer.report.folder import STORE
 from jaxrl_transfer.report.results import Results
-from jaxrl_transfer.sweep import api, jobs, plan, program, workers
+from jaxrl_transfer.sweep import api, jobs, plan, program, store, workers
 from jaxrl_transfer.sweep.plugins import Classes
 
 
@@ -149,6 +149,64 @@ def test_damaged_files_are_recomputed(tmp_path):
         Results.read(tmp_path)
 
 
+@pytest.mark.parametrize("version", [2, storage.FORMAT_VERSION])
+def test_no_damaged_byte_of_a_header_is_served_or_raises(tmp_path, monkeypatch, version):
+    scores = {"episode": np.array([[5]], np.int32)}
+    record = store.Record([("cell", 0)], [5], "cpu", 1, 8, 5, {}, scores, {"x": np.ones((1, 2))})
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "FORMAT_VERSION", version)
+        store.RunStore(tmp_path).write([record])
+    [path] = tmp_path.iterdir()
+    good = path.read_bytes()
+
+    def served():
+        runs = store.RunStore(tmp_path)
+        assert all(
+            entry.header == record.header | {"lanes": [["cell", 0]]}
+            for entry, _ in runs.places.get(("cell", 0), ())
+        )
+        assert set(runs.places) <= {("cell", 0)}
+        return runs.furthest(("cell", 0), (5,), lambda entry: True)
+
+    assert served()
+    for at in range(len(good)):
+        for bit in range(8):
+            path.write_bytes(good[:at] + bytes([good[at] ^ 1 << bit]) + good[at + 1 :])
+            assert not served(), (at, bit)
+
+
+def test_a_damaged_run_and_its_source_are_computed_again(tmp_path):
+    config = CONFIG | {"source": {"collect": "uniform", "episodes": 2}}
+    config |= {
+        "task": {"name": "chain", "states": 2, "horizon": 2},
+        "learners": {"source-policy": {}},
+    }
+    first, _ = sweep(tmp_path, config)
+    good = {path: path.read_bytes() for path in tmp_path.rglob("*.safetensors")}
+    assert {path.parent.name for path in good} == {"runs", "sources"}
+    version = b'":"%d"' % storage.FORMAT_VERSION
+    for damage in ((b'"format":"', b'"formau":"'), (b"lanes", b"laner"), (version, b'":"9"')):
+        for path in [*tmp_path.rglob("*.safetensors")]:
+            path.unlink()
+        for path, content in good.items():
+            path.write_bytes(content.replace(*damage))
+        again, computed = sweep(tmp_path, config)
+        assert computed == 120 and again.equals(first)
+
+
+def test_a_sweep_keeps_edited_tables_and_clears_partial_files(tmp_path, caplog):
+    first, _ = sweep(tmp_path)
+    mine = ["summary.csv", "curves.parquet", "trials.parquet", "run.json"]
+    for name in mine:
+        (tmp_path / name).write_text(name)
+    (tmp_path / STORE / "runs" / f".{'0' * 32}.partial").write_text("half")
+    assert sweep(tmp_path)[1] == 0 and Results.read(tmp_path).curves.equals(first)
+    kept = ["summary.csv", "curves.edited.parquet", "trials.parquet", "run.edited.json"]
+    assert [(tmp_path / name).read_text() for name in kept] == mine
+    assert all(name in caplog.text for name in ("summary.new.csv", *kept[1::2]))
+    assert not list(tmp_path.rglob("*.partial"))
+
+
 @pytest.mark.parametrize("newer", ["run", "tables"])
 def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path, monkeypatch, newer):
     with monkeypatch.context() as patch:
@@ -166,12 +224,11 @@ def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path, monkeypatch,
 def test_a_full_disk_is_a_clear_error_that_spoils_nothing(tmp_path, monkeypatch):
     first, _ = sweep(tmp_path)
 
-    def full(path, content):
-        path.write_text("half")
+    def full(partial, path):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", full)
+        patch.setattr(Path, "replace", full)
         with pytest.raises(UserError, match="No space left"):
             sweep(tmp_path, seeds=4)
     assert not list(tmp_path.rglob("*.partial"))

@@ -154,7 +154,7 @@ class Agent:
         return cls.__new__(cls)._hold(saving.read(Path(path), learner))
 
     def save(self, path: str | Path) -> None:
-        """Write everything needed to go on, open episodes included."""
+        """Write everything needed to go on, open episodes included. Replaces only an agent."""
         with self._lock:
             saving.write(Path(path), self._contents)
 

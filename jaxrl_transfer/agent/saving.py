@@ -1,5 +1,6 @@
 """All that an agent is, as one file."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from jaxrl_transfer import compat
 from jaxrl_transfer.agent.masks import Masks
 from jaxrl_transfer.agent.open_episodes import Episode, EpisodeId
 from jaxrl_transfer.agent.stepping import Stepper
-from jaxrl_transfer.core import catalog, settings, storage
+from jaxrl_transfer.core import catalog, files, settings, storage
 from jaxrl_transfer.core.data import SPEC_ARRAYS, Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
@@ -35,6 +36,7 @@ class Contents:
 
 
 def write(path: Path, agent: Contents) -> None:
+    _check_replaceable(path)
     stepper, episodes = agent.stepper, agent.open.values()
     spec, sources = stepper.spec, stepper.source_shapes
     header = {
@@ -92,6 +94,14 @@ def stored_learner(version: int, name: str, table: dict[str, Any]) -> Learner:
 def restore(stepper: Stepper, version: int, arrays: dict[str, Any]) -> None:
     """Give `stepper` the state that these arrays held in a file of this format."""
     stepper.restore(compat.learner_state(version, catalog.learner_name(stepper.learner), arrays))
+
+
+def _check_replaceable(path: Path) -> None:
+    """A saved agent proves by its checksum that it is ours and unedited."""
+    with contextlib.suppress(storage.DamagedFileError):
+        if files.is_vacant(path) or (path.is_file() and "agent" in storage.load(path)[1]):
+            return
+    raise files.refusal(path)
 
 
 def _open_episodes(listed: list[Any], arrays: dict[str, np.ndarray]) -> dict[EpisodeId, Episode]:

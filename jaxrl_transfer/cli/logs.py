@@ -1,12 +1,14 @@
 """The `shift`, `fit` and `evaluate` commands."""
 
 import json
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.files import check, write
 
 if TYPE_CHECKING:
     from jaxrl_transfer.logs.log import Log
@@ -60,12 +62,10 @@ def shift(
     exact_names: ExactNames = False,
 ) -> None:
     """Compare logs: what moved in common, which pairs changed, and which need more data."""
-    from jaxrl_transfer.offline import output
-
     paths = [*(source or ()), *(logs or ()), *([target] if target else ())]  # as `fit` takes them
     if len(paths) < 2:
         raise UserError("shift needs a source log and a target log.")
-    output.check_free(out, ["shift.csv", "shift.png", "shift.html"])
+    check(out, ["shift.csv", "shift.png", "shift.html"])
     (*sources, now), inputs = _read(paths, _columns(column))
 
     from jaxrl_transfer.core.tables import csv_bytes
@@ -90,11 +90,9 @@ def fit(
     exact_names: ExactNames = False,
 ) -> None:
     """Find a policy for the target and its gain over current practice."""
-    from jaxrl_transfer.offline import output
-
     tables = {"policy.csv": "policy", "changes.csv": "changes", "values.csv": "values"}
     tables["more-data.csv"] = "more_data"
-    output.check_free(out, [*tables, "fit.json", "fit.html", "agent.safetensors"])
+    check(out, [*tables, "fit.json", "fit.html", "agent.safetensors"])
     asked = _asked(horizon, discount, start, baseline, column, by_step, exact_names)
     (*sources, now), inputs = _read(_distinct(source, target), asked["columns"])
 
@@ -104,7 +102,7 @@ def fit(
     found, compared_with = fitting.fit(sources, now, **asked), _compared_with(baseline)
     files = {name: csv_bytes(getattr(found, table)) for name, table in tables.items()}
     files["fit.json"] = _summary(found, asked)
-    files["agent.safetensors"] = output.saved_bytes(found.agent())
+    files["agent.safetensors"] = _saved_bytes(found.agent())
     findings, pictures = wording.of_fit(found, compared_with), picture.of_fit(found, compared_with)
     _report(out, "fit.html", findings, pictures, [*inputs, _objective(asked)], files)
 
@@ -127,10 +125,8 @@ def evaluate(
     exact_names: ExactNames = False,
 ) -> None:
     """Value a policy of your own in the target, and say how much of that rests on no data."""
-    from jaxrl_transfer.offline import output
-
     if out:
-        output.check_free(out, ["support.csv", "evaluate.json", "evaluate.html"])
+        check(out, ["support.csv", "evaluate.json", "evaluate.html"])
     asked = _asked(horizon, discount, start, baseline, column, by_step, exact_names)
     (*sources, now), inputs = _read(_distinct(source, target), asked["columns"])
 
@@ -194,6 +190,13 @@ def _summary(found: Any, asked: dict[str, Any]) -> bytes:
     return f"{json.dumps(summary, indent=2)}\n".encode()
 
 
+def _saved_bytes(agent: Any) -> bytes:
+    """Written with the other results, so that an agent which has since learned is not replaced."""
+    with tempfile.TemporaryDirectory() as folder:
+        agent.save(path := Path(folder, "agent.safetensors"))
+        return path.read_bytes()
+
+
 def _distinct(sources: list[Path] | None, target: Path) -> list[Path]:
     paths = [*(sources or ()), target]
     if len({path.resolve() for path in paths}) < len(paths):
@@ -239,9 +242,9 @@ def _report(
     inputs: list[str],
     files: dict[str, bytes],
 ) -> None:
-    from jaxrl_transfer.offline import output, page
+    from jaxrl_transfer.offline import page
 
-    output.write_files(out, {page_name: page.page_bytes(findings, pictures, inputs), **files})
+    write(out, {page_name: page.page_bytes(findings, pictures, inputs), **files})
     _print(findings)
     print(f"\nWrote {out / page_name}, and beside it {', '.join(files)}.")
 

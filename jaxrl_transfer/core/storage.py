@@ -3,16 +3,15 @@
 import contextlib
 import hashlib
 import json
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxrl_transfer.core import files
 from jaxrl_transfer.core.errors import UserError
 
 FORMAT_VERSION = 3
@@ -39,7 +38,9 @@ class DamagedFileError(UserError):
 
 def check_format(path: Path, version: Any) -> int:
     """The version as a number. Refuses a newer one, whose content must be left alone."""
-    if not str(version).isdecimal() or int(version) > FORMAT_VERSION:
+    if not str(version).isdecimal():
+        raise DamagedFileError(f"{path} is damaged, or was not written by jaxrl-transfer.")
+    if int(version) > FORMAT_VERSION:
         raise UserError(
             f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade jaxrl-transfer."
@@ -47,44 +48,36 @@ def check_format(path: Path, version: Any) -> int:
     return int(version)
 
 
-def make_folder(path: Path) -> None:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot create the folder {path}: {error.strerror}.") from None
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, whatever happens to this process or the disk."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
-
-
 def save(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
-    """Write named arrays with a header of JSON values."""
+    """Write named arrays with a header of JSON values, over whatever is there."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(header)
-    metadata = {"format": str(FORMAT_VERSION), "header": text, "sha256": _checksum(arrays, text)}
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    checksum = _with_format(_checksum(arrays, text), FORMAT_VERSION)
+    metadata = {"format": str(FORMAT_VERSION), "header": text, "sha256": checksum}
+    files.replace(path, safetensors.numpy.save(arrays, metadata))
 
 
 def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays and the header that `save` wrote, to which it adds the file's "format"."""
     with _opened(path) as (file, metadata):
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if metadata.get("sha256") != _checksum(arrays, metadata.get("header", "")):
-        raise DamagedFileError(f"{path} is damaged, or was not written by jaxrl-transfer.")
-    return arrays, json.loads(metadata["header"]) | {"format": int(metadata["format"])}
+    checksum, version = _checksum(arrays, metadata.get("header", "")), metadata.get("format")
+    proven = [
+        x for x in _known_formats() if _with_format(checksum, int(x)) == metadata.get("sha256")
+    ]
+    if version in proven:
+        return arrays, json.loads(metadata["header"]) | {"format": int(version)}
+    # A later format may be checked in another way. With a checksum of ours, its number is damaged.
+    if "header" in metadata and not proven:
+        check_format(path, version)
+    raise DamagedFileError(f"{path} is damaged, or was not written by jaxrl-transfer.")
 
 
-def load_header(path: Path) -> dict[str, Any]:
-    """The header alone, which is not checked against the arrays."""
+def load_header(path: Path) -> Any:
+    """The header alone, which is not checked."""
     with _opened(path) as (_, metadata):
+        if metadata.get("format") not in _known_formats():
+            load(path)  # which tells a newer file from a damaged one, and refuses either
         return json.loads(metadata.get("header", "{}"))
 
 
@@ -92,16 +85,24 @@ def load_header(path: Path) -> dict[str, Any]:
 def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if "header" in metadata:  # first, since a later format may be checked in another way
-                check_format(path, metadata.get("format"))
-            yield file, metadata
+            yield file, file.metadata() or {}
     except (OSError, safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise DamagedFileError(f"Cannot read {path}: {error}.") from None
 
 
+def _known_formats() -> list[str]:
+    return [str(version) for version in range(1, FORMAT_VERSION + 1)]
+
+
+def _with_format(checksum: str, version: int) -> str:
+    """From format 3 on, a file's checksum covers its format too."""
+    return checksum if version < 3 else hashlib.sha256(f"{version} {checksum}".encode()).hexdigest()
+
+
 def named_leaves(tree: Any) -> dict[str, Any]:
     """A tree's leaves, named by their paths."""
+    import jax  # here, so that a report is drawn without it
+
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
@@ -116,6 +117,7 @@ def restore(template: Any, arrays: Mapping[str, np.ndarray], optional: tuple[str
     Args:
         optional: How the names begin that may be missing. Those leaves are then zero.
     """
+    import jax
 
     def leaf(path: Any, like: Any) -> np.ndarray:
         name = jax.tree_util.keystr(path)

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from jaxrl_transfer.core import files
 from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
 from jaxrl_transfer.core.pytree import setting, static
 from jaxrl_transfer.core.runtime import program
-from jaxrl_transfer.core.storage import write_atomically
 from jaxrl_transfer.core.tables import csv_bytes
 from jaxrl_transfer.logs.columns import checked_columns
 from jaxrl_transfer.logs.log import Log, read_log
@@ -143,4 +143,4 @@ def save_log(log: pd.DataFrame, path: str | Path) -> None:
             np.savez_compressed(file, **arrays)
         case _:
             raise UserError(f"{path} must end in .csv, .parquet or .npz.")
-    write_atomically(path, file.getvalue())
+    files.write(path.parent, {path.name: file.getvalue()})

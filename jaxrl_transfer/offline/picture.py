@@ -1,10 +1,7 @@
 """The pictures on the pages of `shift`, `fit` and `evaluate`: PNG files, each with its caption."""
 
-import io
-import warnings
 from typing import Any
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -14,16 +11,16 @@ from matplotlib.patches import Patch
 
 from jaxrl_transfer.offline.fitting import Fit
 from jaxrl_transfer.offline.question import Worth
-from jaxrl_transfer.offline.wording import number
-from jaxrl_transfer.report.figures import STYLE
+from jaxrl_transfer.report import style
+from jaxrl_transfer.report.numbers import number
+from jaxrl_transfer.report.style import BLUE, GREY, RED
 
 Picture = tuple[bytes, str]
-BLUE, GREY, ORANGE = "#0072B2", "#777777", "#D55E00"
 COLOURS = {
-    "same": "#56B4E9",
-    "unsure": "#F0E442",
-    "changed": "#D55E00",
-    "unsure: missing from a log": "#E5E5E5",
+    "same": style.SKY,
+    "unsure": style.YELLOW,
+    "changed": RED,
+    "unsure: missing from a log": style.PALE,
 }
 MOST_STATES, MOST_ACTIONS, LONGEST_NAME = 40, 25, 24
 
@@ -41,21 +38,21 @@ def of_shift(table: pd.DataFrame) -> list[Picture]:
     else:
         draw, caption = _effects_figure, "How each action's effects moved, with 95% intervals."
     if "source" not in table:
-        return [(png_bytes(draw(table)), caption)]
+        return [(style.png_bytes(draw(table)), caption)]
     parts = list(table.groupby("source", sort=False))[:MOST_SOURCES]
-    return [(png_bytes(draw(part)), f"Since {name}. {caption}") for name, part in parts]
+    return [(style.png_bytes(draw(part)), f"Since {name}. {caption}") for name, part in parts]
 
 
 def of_fit(found: Fit, compared_with: str) -> list[Picture]:
     pictures = of_worth(found, compared_with)
     if "gain" in found.changes and found.changes["gain"].any():
         caption = "The changes that matter most: each one's part of the gain, in the fitted model."
-        pictures.append((png_bytes(_changes_figure(found.changes)), caption))
+        pictures.append((style.png_bytes(_changes_figure(found.changes)), caption))
     return pictures
 
 
 def of_worth(found: Worth, compared_with: str) -> list[Picture]:
-    with matplotlib.rc_context(STYLE):
+    with style.applied():
         figure = Figure((10, 2.3), layout="constrained")
         gain, values, support = figure.subplots(1, 3, width_ratios=[3, 4, 3])
         gain.axvline(0, color="black", linewidth=0.8)
@@ -70,11 +67,11 @@ def of_worth(found: Worth, compared_with: str) -> list[Picture]:
         values.set_title("Value")
         shares = [1 - found.source_only - found.no_data, found.source_only, found.no_data]
         names = ["the target's rows", "sources alone", "no data"]
-        bars = support.barh(names, shares, 0.6, color=[BLUE, GREY, ORANGE])
+        bars = support.barh(names, shares, 0.6, color=[BLUE, GREY, RED])
         support.bar_label(bars, [f"{max(share, 0):.0%}" for share in shares], padding=3)
         support.set(title="The policy's steps rest on", xlim=(0, 1.2), xticks=[], ylim=(2.6, -0.6))
         support.spines["bottom"].set_visible(False)
-    return [(png_bytes(figure), "Dots are estimates, and lines are their 95% intervals.")]
+    return [(style.png_bytes(figure), "Dots are estimates, and lines are their 95% intervals.")]
 
 
 def _draw_estimates(axes: Axes, estimates: dict[str, Any]) -> None:
@@ -99,7 +96,7 @@ def _changes_figure(changes: pd.DataFrame) -> Figure:
     if "first_step" in shown and changes["last_step"].any():
         spans = zip(labels, shown["first_step"], shown["last_step"], strict=True)
         labels = [f"{x} (step{f' {a}' if a == b else f's {a} to {b}'})" for x, a, b in spans]
-    with matplotlib.rc_context(STYLE):
+    with style.applied():
         figure = Figure((10, 0.9 + 0.25 * len(shown)), layout="constrained")
         axes = figure.subplots()
         axes.barh(
@@ -115,7 +112,7 @@ def _effects_figure(table: pd.DataFrame) -> Figure:
     quantities = largest.index[largest.rank(method="first", ascending=False) <= 8]
     columns, actions = min(len(quantities), 4), min(table["action"].nunique(), MOST_ACTIONS)
     rows = -(-len(quantities) // columns)
-    with matplotlib.rc_context(STYLE):
+    with style.applied():
         figure = Figure((10, 0.4 + rows * (0.9 + 0.45 * actions)), layout="constrained")
         for place, quantity in enumerate(quantities):
             axes = figure.add_subplot(rows, columns, place + 1, title=_label(quantity))
@@ -136,7 +133,7 @@ def shift_figure(table: pd.DataFrame) -> Figure:
     table = table.assign(rows=table[["source_count", "target_count"]].min(axis=1))
     table["kind"] = np.where(table["rows"] > 0, pd.Index(COLOURS).get_indexer(table["verdict"]), 3)
     height = 4.6 + 0.12 * min(table["state"].nunique(), MOST_STATES)
-    with matplotlib.rc_context(STYLE):
+    with style.applied():
         figure = Figure((10, height), layout="constrained")
         axes = figure.subplot_mosaic([["verdicts", "outcomes"], ["verdicts", "rewards"]])
         _draw_verdicts(axes["verdicts"], table)
@@ -148,14 +145,6 @@ def shift_figure(table: pd.DataFrame) -> Figure:
         ]
         figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     return figure
-
-
-def png_bytes(figure: Figure) -> bytes:
-    file = io.BytesIO()
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the table has the name in full
-        figure.savefig(file, format="png", dpi=150)
-    return file.getvalue()
 
 
 def _draw_verdicts(axes: Axes, table: pd.DataFrame) -> None:

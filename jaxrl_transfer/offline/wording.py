@@ -1,12 +1,12 @@
 """What each command found, as the sentences and tables that its output and its page both show."""
 
-import math
 from typing import NamedTuple
 
 import pandas as pd
 
 from jaxrl_transfer.offline.fitting import Evaluation, Fit
 from jaxrl_transfer.offline.question import ANYWHERE, Worth
+from jaxrl_transfer.report.numbers import estimate, share
 
 _OF_STATES = (
     "The action that is often taken now, the new one, the policy's visits there, and that change's "
@@ -31,15 +31,6 @@ class Findings(NamedTuple):
     title: str
     sentences: list[str]
     sections: list[Section]
-
-
-def number(value: float) -> str:
-    """Four significant digits, or all of the whole ones, and never an exponent."""
-    if not math.isfinite(value) or not value:
-        return "" if math.isnan(value) else f"{value + 0:g}"
-    decimals = min(max(3 - math.floor(math.log10(abs(value))), 0), 9)
-    text = f"{value:,.{decimals}f}"
-    return text.rstrip("0").rstrip(".") if decimals else text
 
 
 def of_shift(table: pd.DataFrame) -> Findings:
@@ -84,7 +75,7 @@ def of_evaluation(found: Evaluation, compared_with: str) -> Findings:
     rest.insert(1, gain)
     if found.unlisted > 0.0005:
         rest.append(
-            f"{_percent(found.unlisted)} of its steps are in states that its table lacks. "
+            f"{share(found.unlisted)} of its steps are in states that its table lacks. "
             "Current practice is taken to go on there."
         )
     explanation = "How often the policy takes each action, and what the logs have of it."
@@ -95,7 +86,7 @@ def of_evaluation(found: Evaluation, compared_with: str) -> Findings:
 
 def _worth(found: Worth, compared_with: str, policy: str) -> list[str]:
     low, high = found.gain_interval
-    gain = _estimate(found.gain, found.gain_interval)
+    gain = estimate(found.gain, *found.gain_interval)
     if low == high == 0:
         lead = f"There is no gain over {compared_with}: the {policy} does the same."
     elif low > 0:
@@ -111,19 +102,11 @@ def _worth(found: Worth, compared_with: str, policy: str) -> list[str]:
         )
     else:
         value = (
-            f"Estimated value: {_estimate(found.value, found.interval)}, from {found.start}. "
-            f"That of {compared_with}: {_estimate(found.baseline, found.baseline_interval)}."
+            f"Estimated value: {estimate(found.value, *found.interval)}, from {found.start}. "
+            f"That of {compared_with}: {estimate(found.baseline, *found.baseline_interval)}."
         )
     support = (
-        f"Of the {policy}'s steps, {_percent(found.no_data)} rest on no data, and "
-        f"{_percent(found.source_only)} on the sources' alone."
+        f"Of the {policy}'s steps, {share(found.no_data)} rest on no data, and "
+        f"{share(found.source_only)} on the sources' alone."
     )
     return [lead, value, support]
-
-
-def _estimate(value: float, interval: tuple[float, float]) -> str:
-    return f"{number(value)} (95% interval {number(interval[0])} to {number(interval[1])})"
-
-
-def _percent(share: float) -> str:
-    return f"{share:.1%}" if 0.0005 <= share < 0.01 else f"{share:.0%}"

@@ -16,15 +16,14 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from jaxrl_transfer.report import statistics
-from jaxrl_transfer.report.layout import STYLE as STYLE
 from jaxrl_transfer.report.layout import Sheets, wrapped
 from jaxrl_transfer.report.results import Results
 from jaxrl_transfer.report.scores import LABELS, LOWER_IS_BETTER
 from jaxrl_transfer.report.statistics import arm_name, format_value, grouped, short_key
+from jaxrl_transfer.report.style import ORANGE, PALETTE
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart. Past it, markers differ.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 MARKERS = ("", "s", "^", "D")
+"""Past the palette, learners differ by these."""
 DASHES = ("-", "--", ":", "-.")
 """A learner with more settings than these has its best one named, and the rest drawn faint."""
 MOST_PANELS, MOST_NAMES = 30, 40
@@ -55,7 +54,7 @@ class Panels:
 
 
 class Charts:
-    """Draws each figure of one sweep. Use it inside `matplotlib.rc_context(STYLE)`.
+    """Draws each figure of one sweep. Use it inside `style.applied()`.
 
     Args:
         metric: The score that learners are compared on.
@@ -180,11 +179,11 @@ class Charts:
             name: Patch(facecolor=colormaps["Blues"](belief), edgecolor="0.75", linewidth=0.4)
             for name, belief in (("belief 0", 0.0), ("0.5", 0.5), ("1", 1.0))
         }
-        legend["differs"] = Line2D([], [], color=COLOURS[4], marker="o", markersize=3, ls="")
+        legend["changed"] = Line2D([], [], color=ORANGE, marker="o", markersize=3, ls="")
         caption = (
             "Each learner's belief that each pair changed, at the end of the first seed's run. "
             "On a grid, each cell has a strip for each action, from action 0 at the left. "
-            "A dot marks a pair that really differs from every source."
+            "A dot marks a pair that really changed: it differs from every source."
         )
         return Chart("shift-map", caption, sheets.finish(x_label, y_label, legend))
 
@@ -268,7 +267,7 @@ class Charts:
                 best = arm_name({key: self.best[label][key] for key in own})
                 shown = {best: best if without in self.own else f"{label}, best of {len(names)}"}
                 note += f" Of {label}'s settings, the best on these seeds is bold: {best}."
-            marker = MARKERS[self.labels.index(label) // len(COLOURS) % len(MARKERS)]
+            marker = MARKERS[self.labels.index(label) // len(PALETTE) % len(MARKERS)]
             for dash, (name, entry) in zip(DASHES, shown.items(), strict=False):
                 style: Any = {"color": self._colour(label), "marker": marker, "markersize": 3}
                 styles[name] = style | {"linestyle": dash, "linewidth": 1.2}
@@ -295,7 +294,7 @@ class Charts:
         return {row["learner"]: row for row in best[self.own].to_dict("records")}
 
     def _colour(self, label: str) -> str:
-        return COLOURS[self.labels.index(label) % len(COLOURS)]
+        return PALETTE[self.labels.index(label) % len(PALETTE)]
 
 
 def _columns(rows: pd.DataFrame, *names: str) -> list[np.ndarray]:
@@ -332,7 +331,7 @@ def _as_dots(legend: dict[str, Line2D]) -> dict[str, Line2D]:
 
 def _name_rows(axes: Axes, names: list[str], row: float) -> None:
     labels = [wrapped(name, 1.4, 2 if row >= 0.27 else 1) for name in names]
-    axes.set_yticks(range(len(names)), labels)
+    axes.set_yticks(range(len(names)), labels, linespacing=1)
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.hlines(
         np.arange(len(names) - 1) + 0.5, 0, 1, "0.9", lw=0.5, transform=axes.get_yaxis_transform()
@@ -395,7 +394,7 @@ def _draw_pairs(axes: Axes, pairs: pd.DataFrame) -> tuple[str, str]:
     axes.add_collection(tiles)
     differs = pairs["differs"] == 1
     size = 2.5 if len(pairs) <= 100 else 1
-    axes.plot(x[differs], y[differs], "o", color=COLOURS[4], markersize=size)
+    axes.plot(x[differs], y[differs], "o", color=ORANGE, markersize=size)
     axes.autoscale(tight=True)
     axes.invert_yaxis()
     return names

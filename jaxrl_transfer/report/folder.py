@@ -3,11 +3,12 @@
 import contextlib
 import fcntl
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxrl_transfer.core import storage
+from jaxrl_transfer.core import files, storage
 from jaxrl_transfer.core.errors import UserError
 
 STORE = "jaxrl-transfer-store"
@@ -16,10 +17,8 @@ STORE = "jaxrl-transfer-store"
 
 def store_in(folder: Path) -> Path:
     """Where runs are kept in a results folder. Refuses a folder that holds something else."""
-    try:
+    with files.as_user_error("use", folder):
         names = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
-    except OSError as error:
-        raise UserError(f"Cannot use {folder} for results: {error.strerror}.") from None
     others = [name for name in names if not name.startswith(".")]
     if others and STORE not in names:
         raise UserError(
@@ -30,26 +29,29 @@ def store_in(folder: Path) -> Path:
 
 
 def keep_earlier_format(folder: Path) -> None:
-    """Copy an earlier release's tables and report into a subfolder, before they are replaced."""
+    """Copy an earlier release's tables and report into a subfolder. It kept no record of what it
+    wrote, so only a copy makes them safe to replace.
+    """
     version = _format_of(folder)
     kept = folder / f"format-{version}"
     if version in (None, storage.FORMAT_VERSION) or (kept / "run.json").exists():
         return
-    try:
-        if (folder / "figures").is_dir():
-            shutil.copytree(folder / "figures", kept / "figures", dirs_exist_ok=True)
-        storage.make_folder(kept)
-        files = (path for path in folder.glob("[!.]*") if path.is_file())
-        for path in sorted(files, key=lambda path: path.name == "run.json"):  # it marks the end
-            storage.write_atomically(kept / path.name, path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot keep the earlier results in {kept}: {error}.") from None
+    paths = filter(Path.is_file, [*folder.glob("[!.]*"), *folder.glob("figures/[!.]*")])
+    with files.as_user_error("keep the earlier results in", kept):
+        for path in sorted(paths, key=lambda path: path == folder / "run.json"):  # it marks the end
+            name, content = str(path.relative_to(folder)), path.read_bytes()
+            copy = kept / files.free_name(kept, name, content)
+            files.make_folder(copy.parent)
+            files.replace(copy, content)
+            shutil.copymode(path, copy)
+            files.claim(folder, name, content)
+    logging.getLogger(__name__).warning("Copied the earlier tables and report to %s.", kept)
 
 
 def _format_of(folder: Path) -> int | None:
     """Of its last finished sweep, if there is one. Refuses a newer one."""
     try:
-        version = json.loads((folder / "run.json").read_bytes())["format"]
+        version = int(json.loads((folder / "run.json").read_bytes())["format"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
     return storage.check_format(folder / "run.json", version)
@@ -58,10 +60,8 @@ def _format_of(folder: Path) -> int | None:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps two processes from mixing their tables. The lock ends with its process."""
-    try:
+    with files.as_user_error("write in", folder):
         lock = (folder / ".lock").open("a")
-    except OSError as error:
-        raise UserError(f"Cannot write in {folder}: {error.strerror}.") from None
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

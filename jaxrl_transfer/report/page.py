@@ -1,64 +1,47 @@
 """The report: its figures and tables as files, and one page that needs nothing else."""
 
-import base64
-import functools
-import importlib
-import io
 import json
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jinja2
-import matplotlib
 import pandas as pd
-from matplotlib.figure import Figure
 
-from jaxrl_transfer.core import storage
+from jaxrl_transfer.core import files
 from jaxrl_transfer.core.tables import csv_bytes
-from jaxrl_transfer.report import fonts, latex, statistics
-from jaxrl_transfer.report.across_cases import AcrossCases, across_cases
+from jaxrl_transfer.report import html, latex, statistics, style
+from jaxrl_transfer.report.across_cases import FAILED_SCORE, AcrossCases, across_cases
 from jaxrl_transfer.report.display import readable
 from jaxrl_transfer.report.figures import Chart, Charts
-from jaxrl_transfer.report.layout import STYLE
+from jaxrl_transfer.report.folder import keep_earlier_format
 from jaxrl_transfer.report.results import Results
 from jaxrl_transfer.report.scores import LABELS, LOSSES, with_every_score
 
 _CHARTS = rf"curves-({'|'.join(LABELS)})|paired|grid-\d+|shift-map|across-cases|tuning"
-_OUR_FIGURES = re.compile(rf"({_CHARTS})(-part\d+)?\.(png|pdf)")
-_DRAWING_MODULES = (
-    "matplotlib.backends.backend_agg",
-    "matplotlib.backends.backend_pdf",
-    "PIL.PngImagePlugin",
-)
-
-
-def warm_up() -> None:
-    """Load what drawing needs. It changes no setting, so a spare thread may call it."""
-    for name in _DRAWING_MODULES:
-        importlib.import_module(name)
-    fonts.families()
-    _template()
+_OPTIONAL = re.compile(rf"({_CHARTS})(-part\d+)?(\.new\d*)?\.(png|pdf|csv|tex)")
+"""The files that one config has and another may not."""
 
 
 def write_report(results: Results, folder: Path) -> Path:
     """Write `figures/`, the LaTeX tables and `report.html`, and give the page's path."""
-    report, figures = _Report(results), folder / "figures"
-    storage.make_folder(figures)
-    stale = [path for path in figures.iterdir() if _OUR_FIGURES.fullmatch(path.name)]
-    for path in (*stale, folder / "across-cases.csv", folder / "across-cases.tex"):
-        path.unlink(missing_ok=True)  # an earlier config's would mislead
-    for name, content in report.files():
-        storage.write_atomically(folder / name, content)
-    style = STYLE | {"font.family": fonts.families()}
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have the label in full
-        images = [_saved(chart, figures) for chart in report.charts()]
-    page = _template().render(images=images, **report.sections())
-    storage.write_atomically(folder / "report.html", page.encode())
-    return folder / "report.html"
+    report, pictures = _Report(results), []
+    contents = dict(report.tables())
+    with style.applied():
+        for chart in report.charts():
+            parts = []
+            for number, figure in enumerate(chart.figures, 1):
+                name = f"figures/{chart.name}" + f"-part{number}" * (number > 1)
+                parts.append(png := style.png_bytes(figure))
+                contents |= {f"{name}.png": png, f"{name}.pdf": style.pdf_bytes(figure)}
+            pictures.append((parts, chart.caption))
+    contents["report.html"] = html.render("report/sweep.html", pictures=pictures, **report.page())
+    keep_earlier_format(folder)
+    written = [files.write_beside(folder, name, content) for name, content in contents.items()]
+    for path in {*folder.iterdir(), *folder.glob("figures/*")}.difference(written):
+        if _OPTIONAL.fullmatch(path.name):  # an earlier config's would mislead
+            files.remove(folder, str(path.relative_to(folder)))
+    return written[-1]
 
 
 class _Report:
@@ -78,7 +61,7 @@ class _Report:
             arguments = self.keys, self.shared, self.baseline, self.metric
             self.across = across_cases(self.curves, *arguments)
 
-    def files(self) -> Iterator[tuple[str, bytes]]:
+    def tables(self) -> Iterator[tuple[str, bytes]]:
         summary = self.summary
         note = "Final scores: means over seeds, with 95% intervals."
         if not summary["failed"].any():
@@ -104,7 +87,7 @@ class _Report:
         if len(self.results.pairs):
             yield charts.shift_map()
 
-    def sections(self) -> dict[str, Any]:
+    def page(self) -> dict[str, Any]:
         """The page's content, apart from its figures."""
         run, keys, curves = self.results.description, self.keys, self.curves
         failed = curves.loc[curves["failed"], [*keys, "seed"]].drop_duplicates()
@@ -143,8 +126,9 @@ class _Report:
         best = f"no {self.metric.split('_')[0]} at all" if self.metric in LOSSES else "the best run"
         note = (
             f"In each of {across.cases} cases, {LABELS[self.metric]} at the last shared checkpoint "
-            f"is normalised so that 0 is the worst run of any learner there, and 1 is {best}. "
-            "A failed run counts as 0. IQM is the mean of the middle half of all runs."
+            f"is normalised so that 0 is the worst finished run there, and 1 is {best}. "
+            f"A failed run counts as {FAILED_SCORE}. "
+            "IQM is the mean of the middle half of all runs."
         )
         if across.versus is not None:
             note += (
@@ -197,25 +181,3 @@ def _tuning_table(tuning: dict[str, Any], labels: Iterable[str]) -> dict[str, An
 def _latex(table: pd.DataFrame, keys: list[str], note: str) -> bytes:
     labels = sum(key in table and bool(table[key].notna().any()) for key in keys)
     return latex.tabular(readable(table, keys), labels, note).encode()
-
-
-def _saved(chart: Chart, folder: Path) -> dict[str, Any]:
-    names = [chart.name, *(f"{chart.name}-part{n + 1}" for n in range(1, len(chart.figures)))]
-    parts = [_save(figure, folder, name) for figure, name in zip(chart.figures, names, strict=True)]
-    return {"caption": chart.caption, "parts": [base64.b64encode(png).decode() for png in parts]}
-
-
-def _save(figure: Figure, folder: Path, name: str) -> bytes:
-    """Write it as PNG and PDF, and give the PNG."""
-    png, pdf = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", pil_kwargs={"compress_level": 2})
-    figure.savefig(pdf, format="pdf")
-    storage.write_atomically(folder / f"{name}.png", png.getvalue())
-    storage.write_atomically(folder / f"{name}.pdf", pdf.getvalue())
-    return png.getvalue()
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    loader = jinja2.PackageLoader(__package__, ".")
-    return jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")

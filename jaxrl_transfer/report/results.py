@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from jaxrl_transfer.core import storage
+from jaxrl_transfer.core import files, storage
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.tables import csv_bytes
 from jaxrl_transfer.report import statistics
@@ -55,12 +55,12 @@ class Results:
         for name in ["curves", "pairs", *["trials"] * (len(self.trials) > 0)]:
             content = getattr(self, name).to_parquet(index=False)
             checksums[name] = hashlib.sha256(content).hexdigest()
-            storage.write_atomically(folder / f"{name}.parquet", content)
+            files.write_moving_aside(folder, f"{name}.parquet", content)
         if "trials" not in checksums:  # an earlier config's would mislead
-            (folder / "trials.parquet").unlink(missing_ok=True)
-        storage.write_atomically(folder / "summary.csv", csv_bytes(self.summary))
+            files.remove(folder, "trials.parquet")
+        files.write_beside(folder, "summary.csv", csv_bytes(self.summary))
         text = json.dumps(self.description | {"sha256": checksums}, indent=1)
-        storage.write_atomically(folder / "run.json", text.encode())
+        files.write_moving_aside(folder, "run.json", text.encode())
 
     @classmethod
     def read(cls, folder: str | Path) -> Self:

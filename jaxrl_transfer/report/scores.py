@@ -19,7 +19,7 @@ LABELS = {
 LOSSES = ("regret", "gap", "gap_percent", "samples")
 """Scores whose best is 0."""
 LOWER_IS_BETTER = (*LOSSES, "upper")
-ROUNDING = 2e-6
+LEAST_GAP = 2e-6
 """Of the optimal value: a smaller gap is float32's rounding."""
 
 
@@ -29,7 +29,7 @@ def with_every_score(curves: pd.DataFrame) -> pd.DataFrame:
     An optimal policy's value and gap are made exact, so that rounding ranks no run.
     """
     optimal = curves["optimal_value"]
-    is_optimal = curves["gap"] <= ROUNDING * optimal.abs()
+    is_optimal = curves["gap"] <= LEAST_GAP * optimal.abs()
     curves = curves.assign(
         value=curves["value"].mask(is_optimal, optimal), gap=curves["gap"].mask(is_optimal, 0.0)
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrl_transfer.core import settings, storage
+from jaxrl_transfer.core import files, settings
 from jaxrl_transfer.core.runtime import tune_cpu
 from jaxrl_transfer.report import folder
 from jaxrl_transfer.sweep import document
@@ -142,7 +142,9 @@ class Sweep:
                     callback(rows)
 
         if self._store:
-            storage.make_folder(self._store)
+            files.make_folder(self._store)
+            for shelf in ("runs", "sources"):  # even if every run is stored, and none is written
+                files.clear_partials(self._store / shelf)
         Scheduler(plan, self.workers, self._runs, self._sources).run(listen)
         return ledger
 
@@ -153,7 +155,8 @@ class Sweep:
 def _import_reporting(draws: bool) -> Any:
     frames = importlib.import_module("jaxrl_transfer.sweep.frames")
     if draws:
-        importlib.import_module("jaxrl_transfer.report.page").warm_up()
+        importlib.import_module("jaxrl_transfer.report.page")
+        importlib.import_module("matplotlib.backends.backend_pdf")
     return frames
 
 

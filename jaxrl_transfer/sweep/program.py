@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_transfer.core import storage
+from jaxrl_transfer.core import files, storage
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.core.runtime import compiler_options
@@ -142,7 +142,7 @@ class Program:
     def _write(self, name: str, content: bytes) -> None:
         with contextlib.suppress(UserError):  # a cache that cannot be written is no harm
             if self._folder:
-                storage.make_folder(self._folder)
+                files.make_folder(self._folder)
                 storage.save(self._folder / name, {"content": np.frombuffer(content, np.uint8)}, {})
 
 

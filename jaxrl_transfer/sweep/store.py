@@ -3,12 +3,14 @@
     STORE/runs/*.safetensors     lanes that are at one episode: their states and scores
     STORE/sources/*.safetensors  lanes' source rows
 
-A lane is known by a hash of all that decides its result, and by its seed. Every file is whole and
+A lane is known by a hash of all that decides its result, and by its seed. A file is named by the
+hash of its header, so a damaged header is found without reading the arrays. Every file is whole and
 valid by itself, so processes that share a folder need no lock. Only a snapshot of unfinished lanes
 is ever removed, once those lanes are stored further on.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -20,10 +22,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_transfer.core import storage
+from jaxrl_transfer.core import files, storage
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.storage import Arrays
 
-Arrays = dict[str, np.ndarray]
 LaneKey = tuple[str, int]
 """The hash of a cell or of its source, and a seed."""
 
@@ -96,10 +98,9 @@ class Shelf:
         self.folder, self.load = folder, functools.lru_cache(3)(self._load)
         self.places: dict[LaneKey, list[tuple[Entry, int]]] = collections.defaultdict(list)
         for path in sorted(folder.glob("*.safetensors")) if folder else ():
-            try:
-                self._list(Entry(path, storage.load_header(path)))
-            except (storage.DamagedFileError, KeyError):
-                continue
+            with contextlib.suppress(storage.DamagedFileError):
+                if digest(header := storage.load_header(path)) == path.stem:
+                    self._list(Entry(path, header))
 
     def save(
         self, lanes: Sequence[LaneKey], arrays: Arrays, header: dict[str, Any]
@@ -108,7 +109,7 @@ class Shelf:
             return None
         header = header | {"lanes": lanes}
         path = self.folder / f"{digest(header)}.safetensors"
-        storage.make_folder(self.folder)
+        files.make_folder(self.folder)
         storage.save(path, arrays, header)
         return Entry(path, header)
 
