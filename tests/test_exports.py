@@ -11,8 +11,9 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 from jaxrl_transfer import Spec, UserError, make_learner, make_source
-from jaxrl_transfer.logs.log import read_log
+from jaxrl_transfer.core.space import Space
 from jaxrl_transfer.logs.names import tidy_name
+from jaxrl_transfer.logs.reading import read_log, read_logs
 from jaxrl_transfer.logs.rows import to_rows
 from jaxrl_transfer.testing import tiny_task
 
@@ -64,18 +65,18 @@ def test_the_next_state_is_the_next_row_by_date(form):
         (SHOP.replace("13/01/2024", "12/01/2024"), SHOP_ROLES, "day may come before the month"),
         (SHOP.replace("01/02/2024", "soon"), SHOP_ROLES, "row 3 .*'day': 'soon' is not a date"),
         (SHOP.replace("03/01/2024", "02/01/2024"), SHOP_ROLES, "its order is unknown"),
-        (SHOP, {x: y for x, y in SHOP_ROLES.items() if x != "episode"}, "episode=NAME.*'shop'"),
+        (SHOP, {x: y for x, y in SHOP_ROLES.items() if x != "episode"}, "'shop'.*episode=NAME"),
         (CLEAN.assign(episode=0).rename(columns={"next_state": "after"}), {}, "next_state=after"),
         (CLEAN.assign(count=[1, -2, 1]), {}, "row 1 .*'count': -2 is negative"),
         (CLEAN.assign(count=["3", "1.200", "7"]), {}, "'1.200' is ambiguous"),
-        (CLEAN.assign(count=2e9), {}, "6,000,000,000 visits; the limit"),
+        (CLEAN.assign(count=2e9), {"weight": "count"}, "6,000,000,000 visits; the limit"),
         (CLEAN.assign(prob=0.5), {}, "add up to 0.5, not 1.*--column probability= "),
         (CLEAN.assign(done=[0, 1, 0]), {}, "--column terminated=done.*--column truncated=done"),
     ],
 )
 def test_a_mistake_names_its_cure(log, roles, message):
     with pytest.raises(UserError, match=message):
-        read_log(log, roles)
+        read_logs([log], roles, steps=5)
 
 
 def test_a_last_row_may_hold_only_the_final_state():
@@ -85,7 +86,7 @@ def test_a_last_row_may_hold_only_the_final_state():
     """)
     expected = [("a", "go", 1, "b", False), ("a", "go", 2, "b", False), ("b", "go", 3, "c", True)]
     assert rows_of(log) == expected and read_log(log).unfinished is None
-    with pytest.raises(UserError, match=r"row 4 .*'action': the cell is empty"):
+    with pytest.raises(UserError, match=r"row 4 .*'reward': this reward belongs to no step"):
         read_log(log.assign(reward=[1, 2, 3, None, 9]))
 
 
@@ -99,7 +100,7 @@ def test_whole_trajectories_are_cut_at_terminals_and_timeouts(tmp_path):
 
 def test_by_stage_keeps_the_last_steps_reward_without_a_next_state():
     log = frame("episode,state,action,reward 0,0,0,1 0,0,0,7 1,0,0,1 1,0,0,9")
-    rows = to_rows([read_log(log)], Spec(2, 1, 1, by_stage=True))
+    rows, _ = to_rows(read_logs([log], None, 2, by_step=True), Spec(2, 1, 1, by_stage=True))
     assert (rows.step.tolist(), rows.reward.tolist()) == ([[0, 1]], [[1, 8]])
 
 
@@ -157,7 +158,8 @@ def test_done_is_refused_when_a_limit_and_an_action_both_explain_it():
 )
 def test_a_rows_weight_counts(column, cells, visits):
     log = pd.DataFrame([(0, 0, 1, 0), (0, 0, -10, 0), (0, 0, 5, "never")], columns=USUAL)
-    rows = to_rows([read_log(log.assign(**{column: cells}))], Spec(1, 1, 1))
+    roles = {} if column == "probability" else {"weight": column}
+    rows, _ = to_rows([read_log(log.assign(**{column: cells}), roles)], Spec(1, 1, 1))
     assert rows.weight.tolist() == [[visits]]
     np.testing.assert_allclose([rows.reward, rows.reward_variance], [[[-0.1]], [[10.89]]], 1e-5)
 
@@ -202,7 +204,7 @@ def test_a_workbook_names_its_sheets_and_rows(tmp_path):
 def test_whole_numbers_are_whole_and_other_names_stay():
     same = ["12", "12.0", "12.00000000", "1.2e+01", 12.0, np.float32(12), (12,), "[12.]"]
     assert {tidy_name(x) for x in same} == {"12"}
-    others = ["012", "12.5", "12E3", "1.000", "1.2.0"]
+    others = ["012", "12.5", "12E3", "1.2.0"]
     assert [tidy_name(x) for x in others] == others
 
 
@@ -229,10 +231,12 @@ def test_discrete_parts_have_one_name_in_minari_and_in_a_table(tmp_path, monkeyp
     ]
     assert rows_of(discrete) == rows_of(table, state=list("abc"), action=list("xy")) == expected
     listed = [(x, y) for x, y in zip(level, lamps, strict=True)]
-    assert to_rows([read_log(discrete)], Spec(2, 2, 3), listed, actions).obs.tolist() == [[0, 1]]
+    spaces_of = (Space.of([*map(tidy_name, x)]) for x in (listed, actions))
+    rows, _ = to_rows([read_log(discrete)], Spec(2, 2, 3), *spaces_of)
+    assert rows.obs.tolist() == [[0, 1]]
 
     space, mixed = dataset("ours/mixed-v0", spaces.Box(0, 1, (2,)))
-    np.testing.assert_array_equal(read_log(mixed).state[1], spaces.flatten(space, listed[1]))
+    np.testing.assert_array_equal(read_log(mixed).state.iloc[1], spaces.flatten(space, listed[1]))
 
 
 def test_a_source_takes_columns():

@@ -13,7 +13,8 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from jaxrl_transfer import Spec, UserError, make_learner, make_source, run_sweep
-from jaxrl_transfer.logs.log import read_log
+from jaxrl_transfer.core.space import Space
+from jaxrl_transfer.logs.reading import read_log
 from jaxrl_transfer.logs.rows import to_rows
 from jaxrl_transfer.logs.source import collect_logs, save_log
 from jaxrl_transfer.loop.run import Run
@@ -99,8 +100,8 @@ REFUSED = {
     "row 7, column 'reward': '#DIV/0!'": lines(
         "Title", "", HEADER, LINES[0], "", " ", LINES[1].replace("-1250.25", "#DIV/0!")
     ),
-    "row 3, column 'next_state': the cell is empty": lines(HEADER, LINES[0], "1,1,usé,go,1"),
-    "row 5, column 'state': the cell is empty": CLEAN + "Total,,,,9,,\n",
+    "row 3, column 'terminated': the cell is empty": lines(HEADER, LINES[0], "1,1,usé,go,1"),
+    "row 5, column '.*': the cell is empty": CLEAN + "Total,,,,9,,\n",
     "row 3, column 'terminated': 'maybe'": CLEAN.replace("true", "maybe"),
     "row 3, column 'step': 1.5": CLEAN.replace("1,1,", "1,1.5,"),
     "row 2 has more cells": CLEAN.replace("0.5", "0,5"),
@@ -139,7 +140,7 @@ def test_other_forms_equal_the_csv(write, tmp_path):
     frame = pd.read_csv(write(CLEAN), keep_default_na=False)
     unused = frame.assign(state=pd.Categorical(frame["state"], ["unused", "usé", "NA"]))
     assert rows_of(frame) == rows_of(unused) == ROWS
-    assert "unused" not in read_log(unused).state.categories
+    assert "unused" not in read_log(unused).state.cat.categories
     assert rows_of(write(gzip.compress(CLEAN.encode()), "log.csv.gz")) == ROWS
     for name in ("saved.csv", "saved.parquet", "saved.npz"):
         save_log(frame, tmp_path / name)
@@ -151,7 +152,7 @@ def test_names_keep_their_spelling_but_not_their_number_type():
         {"state": [1.0, 2.0], "action": [(0, 1), "07"], "reward": 0, "next_state": [2, 1]}
     )
     log = read_log(frame)
-    assert (log.state.tolist(), log.action.tolist()) == (["1", "2"], ["(0, 1)", "07"])
+    assert (log.state.tolist(), log.action.tolist()) == ([1, 2], ["(0, 1)", "07"])
     assert log.step is None and not log.first.any()
     with pytest.raises(UserError, match=r"row 1 .*'state': the cell is empty"):
         read_log(frame.assign(state=[1.0, np.nan]))
@@ -187,13 +188,11 @@ def test_vectors_come_from_columns_or_arrays(tmp_path):
         frame[f"state_{index}"], frame[f"Next State {index}"] = path[:-1, index], path[1:, index]
     for log in map(read_log, (frame, lists, tmp_path / "log.npz")):
         np.testing.assert_array_equal([log.state, log.next_state], [path[:-1], path[1:]])
-    with pytest.raises(UserError, match="no column 'next_state_1'"):
+    with pytest.raises(UserError, match="but its state has state_0, state_1"):
         read_log(frame.drop(columns="Next State 1"))
     with pytest.raises(UserError, match=r"row 1 .*'state_1'.* does not chain"):
         read_log(frame.assign(state_1=0))
-    with pytest.raises(
-        UserError, match="state_0 to state_1, but this task needs state_0 to state_2"
-    ):
+    with pytest.raises(UserError, match="state_0, state_1, but this task has 3"):
         to_rows([read_log(frame)], Spec(5, 2, obs_shape=(3,)))
 
 
@@ -201,7 +200,7 @@ def test_equal_transitions_merge_with_their_reward_moments():
     frame = pd.DataFrame(
         {"state": list("abaa"), "action": 1, "reward": [1, 5, 2, 6], "next_state": "b"}
     )
-    rows = to_rows([read_log(frame), read_log(frame[:1])], Spec(3, 4, 3), states=["c", "b", "a"])
+    rows, _ = to_rows([read_log(frame), read_log(frame[:1])], Spec(3, 4, 3), Space.of([*"cba"]))
     assert rows.weight.tolist() == [[1, 3], [1, 0]] and rows.step is None
     assert (rows.obs[0].tolist(), rows.reward[0].tolist()) == ([1, 2], [5, 3])
     np.testing.assert_allclose(rows.reward_variance[0], [0, np.var([1, 2, 6])])
@@ -212,7 +211,7 @@ def test_equal_transitions_merge_with_their_reward_moments():
 )
 def test_rows_outside_the_task_are_refused(column, value):
     row = {"state": 0, "action": 0, "reward": 0, "next_state": 0, "step": 0}
-    log = read_log(pd.DataFrame([row, row | {column: value}]))
+    log = read_log(pd.DataFrame([row, row | {column: value}]), {"step": "step"})
     with pytest.raises(UserError, match=rf"row 1 .*column '{column}'"):
         to_rows([log], Spec(4, 2, 3, by_stage=True))
 
@@ -245,7 +244,7 @@ def test_minari_keeps_both_endings_and_refuses_a_missing_last_observation(tmp_pa
         "sweeps/minari:ours/good-v0",
         tmp_path / "ours/good-v0",
     ):
-        log = read_log(form)
+        log = read_log(form).with_names()
         assert log.terminated.tolist() == [False, True, False, False, False, True]
         assert ("".join(log.state), "".join(log.next_state)) == ("013100", "121003")
     with pytest.raises(UserError, match="episode 1 has 2 observations for 2 steps"):
@@ -306,7 +305,8 @@ def test_many_short_logs_beside_a_long_one_take_room_in_line_with_their_rows():
         return read_log(pd.DataFrame(columns))
 
     logs, spec = [log(50_000, -1.0), *(log(10, 1.0 + n) for n in range(59))], Spec(5, 1, 50_000)
-    rows = to_rows(logs, spec)
+    rows, facts = to_rows(logs, spec)
     assert rows.weight.size < 30 * 50_000 and rows.weight.sum() == 50_590
     assert (rows.reward[0] == -1).all() and (rows.weight * rows.reward)[1:].sum() == 17_700
-    assert len(to_rows(logs[1:], spec).weight) == 59
+    assert len(to_rows(logs[1:], spec)[0].weight) == 59
+    assert facts[0].flaw is None and "would be joined" in facts[-1].flaw

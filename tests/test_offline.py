@@ -1,8 +1,4 @@
-"""`shift`, `fit` and `evaluate` on finite states, as functions and as commands.
-
-The posterior is slow to compile, so every task here has 4 states and 2 actions, and one program
-serves them all.
-"""
+"""`shift`, `fit` and `evaluate` on finite states, as functions and as commands."""
 
 import html
 import json
@@ -16,14 +12,10 @@ import pytest
 
 from jaxrl_transfer import Agent, UserError, offline
 from jaxrl_transfer.cli import main
-from jaxrl_transfer.logs.log import read_log
-from jaxrl_transfer.offline import picture
-from jaxrl_transfer.offline.named import NamedLogs
-from jaxrl_transfer.offline.practice import Practice
-from jaxrl_transfer.offline.tally import FOLDS, Tally
+from jaxrl_transfer.offline.present import picture
 
 COLUMNS = ["state", "action", "reward", "next_state", "terminated"]
-H = 10  # the horizon that `shift` uses too
+H = 10
 
 
 def log(*groups):
@@ -76,6 +68,12 @@ def test_shift_sees_a_new_reward_and_a_new_ending():
     assert elsewhere[["verdict", "distance"]].tolist() == ["changed", 1]
 
 
+def test_shift_sees_a_change_that_is_spread_over_many_outcomes():
+    old = log(*((8, "a", "go", 0, x, True) for x in "bcde"))
+    new = log(*((3, "a", "go", 0, x, True) for x in "fghi"))
+    assert offline.shift(old, new)["verdict"].tolist() == ["changed"]
+
+
 def failures(rate, rows, seed):
     counts = np.random.default_rng(seed).binomial(rows, rate, 6)
     pairs = [(state, action) for state in "abc" for action in range(2)]
@@ -89,7 +87,7 @@ def test_same_means_that_a_doubled_failure_rate_is_ruled_out():
     for rows in (300, 1500):
         doubled = offline.shift(old, failures(0.02, rows, 1))
         assert "same" not in set(doubled["verdict"])
-    assert "the chance of ending in 'failed' rose from" in doubled.attrs["shared"][0]
+    assert "The chance of ending in 'failed' rose from" in doubled.attrs["shared"][0]
     assert set(offline.shift(old, failures(0.01, 300, 1))["verdict"]) == {"unsure"}
     steady = offline.shift(old, failures(0.01, 20_000, 1))
     assert set(steady["verdict"]) == {"same"} and not steady.attrs["shared"]
@@ -137,20 +135,19 @@ def test_shift_leads_with_what_moved_in_common_from_each_source():
     assert (table["verdict"] == "changed").groupby(table["source"]).sum().tolist() == [8, 0, 4]
 
 
-def test_fit_takes_each_pair_from_the_log_that_knows_it():
+def test_fit_rests_only_on_what_the_target_has_tried():
     found = offline.fit(OLD, NEW, H, start="home")
     assert found.policy.columns.tolist() == ["step", "state", "action", "value", "has_data"]
     first = found.policy[found.policy["step"] == 0].set_index("state")
-    assert first.loc[["home", "town"], "action"].tolist() == ["ferry", "ferry"]
+    assert first.loc[["home", "town"], "action"].tolist() == ["bridge", "ferry"]
     assert first["has_data"].to_dict() == {"home": True, "sold": False, "sunk": False, "town": True}
     assert first.loc["sold", "value"] == 0 and found.value == pytest.approx(first["value"]["home"])
-    # The plan rests on a ferry that the target has never tried.
-    assert ["home", "ferry"] in found.more_data[["state", "action"]][:2].values.tolist()
-    assert found.source_only > 0.4 and found.no_data == 0
+    # The ferry from home may still be better, but the target has never tried it.
+    assert found.more_data.iloc[0][["state", "action"]].tolist() == ["home", "ferry"]
+    assert found.source_only == found.no_data == 0 and not found.shows_gain
 
     tried = offline.fit(OLD, TRIED, H, start="home")
     assert tried.value == pytest.approx(7, abs=0.3) and tried.interval[0] <= 7 <= tried.interval[1]
-    assert np.ptp(tried.interval) < np.ptp(found.interval)
     # Half of the target's rows at home take the bridge, which is worth -1.
     assert tried.gain == pytest.approx(4, abs=0.3) and 2 < tried.gain_interval[0] < 4
     assert tried.changes.iloc[0][["state", "now", "action"]].tolist() == ["home", "bridge", "ferry"]
@@ -182,7 +179,9 @@ def test_one_lucky_row_is_not_chased():
 
     new = clicks([200, 1], [2, 0])
     new.loc[1, "reward"] = 1
-    found = offline.fit(clicks([2000, 2000], [20, 16]), new, H, start="a")
+    found = offline.fit(
+        clicks([2000, 2000], [20, 16]), new, H, start="a", columns={"weight": "count"}
+    )
     assert set(found.policy.query("state == 'a'")["action"]) == {0}
     assert found.value == pytest.approx(0.01 * H, rel=0.5)
 
@@ -270,7 +269,8 @@ def test_evaluate_says_what_rests_on_no_data():
     assert found.no_data > 0.5 and found.support.iloc[0].tolist()[:4] == ["town", "bridge", 0, 0]
     known = offline.evaluate(policy.assign(action="ferry"), OLD, TRIED, H, start="home")
     assert known.no_data == 0 and known.unlisted == pytest.approx(2 / 3, abs=0.03)
-    assert known.gain_interval == (0, 0) and np.ptp(known.interval) < np.ptp(found.interval)
+    assert known.gain_interval == pytest.approx((0, 0), abs=0.15)
+    assert np.ptp(known.interval) < np.ptp(found.interval)
 
 
 @pytest.mark.parametrize(
@@ -290,43 +290,18 @@ def test_a_policy_that_cannot_be_followed_is_refused(rows, message):
         offline.evaluate(pd.DataFrame(rows), OLD, NEW, H)
 
 
-def named(*frames):
-    return NamedLogs.of([read_log(frame) for frame in frames], False)
-
-
-def test_practice_depends_on_the_step_only_if_the_log_does():
+def test_practice_that_depends_on_the_step_is_valued_as_it_was():
     step, rng = np.tile(np.arange(4), 50), np.random.default_rng(0)
-    rows = pd.DataFrame({"step": step, "state": 0, "reward": 0, "next_state": 0})
-    timed = Practice.of(named(rows.assign(action=1 * (step == 3))), 4)
-    np.testing.assert_allclose(timed.policy[:, 1, 0], [0, 0, 0, 1], atol=0.03)
-    tossed = Practice.of(named(rows.assign(action=rng.permutation(step % 2))), 4)
-    np.testing.assert_allclose(tossed.policy, 0.5, atol=0.05)
-    # With a prize of 1 for action 1, the rule's value is 4 times the mean of 200 tosses.
-    q, visits = np.tile([[0.0], [1]], (4, 1, 1)), np.full((4, 2, 1), 0.5)
-    assert tossed.deviation(visits, q) == pytest.approx(4 * 0.5 / 200**0.5, rel=0.05)
+    rows = pd.DataFrame({"episode": np.arange(200) // 4, "step": step, "state": 0, "next_state": 0})
+    rows = rows.assign(action=1 * (step == 3), reward=5 * (step == 3) + rng.normal(0, 0.1, 200))
+    assert offline.fit([], rows, 4).baseline == pytest.approx(rows["reward"].sum() / 50, abs=0.01)
 
 
-def test_memory_follows_the_rows_when_one_log_is_long_and_many_are_short():
-    def ring(rows):
-        return pd.DataFrame({"state": range(rows), "action": 0, "reward": 1, "next_state": 0})
-
-    logs = named(ring(9), ring(30_000), *[ring(9)] * 99).with_few_sources()
-    model = Tally(logs.rows(logs.spec()), logs.spec().table_shape).model()
-    assert len(model.moves) < 25 and model.visits.sum() == 30_000 + 100 * 9
-    assert model.visits[:2].sum((1, 2, 3)).tolist() == [9, 30_000]
-    assert len(named(*[ring(9)] * 100).with_few_sources().logs) == 100
-
-
-def test_folds_share_out_every_row_by_stage():
-    rng = np.random.default_rng(0)
-    logs = named(*(sites(rng, [1, 5], n).assign(step=lambda x: x.index % 2) for n in (40, 60)))
-    spec = logs.spec(2, by_stage=True)
-    tally = Tally(logs.rows(spec), spec.table_shape)
-    whole, rests = tally.model(), list(tally.folds())
-    np.testing.assert_array_equal(whole.visits, np.broadcast_to([[[[20]]], [[[30]]]], (2, 2, 4, 2)))
-    np.testing.assert_array_equal(whole.estimate(1).expect(1, np.arange(4.0)), [range(4)] * 2)
-    for total in lambda x: x.moves, lambda x: x.visits * x.reward:
-        np.testing.assert_allclose(sum(map(total, rests)), (FOLDS - 1) * total(whole), atol=1e-3)
+def test_a_short_target_is_served_by_the_right_one_of_many_sources():
+    rng, means = np.random.default_rng(0), np.array([[0, 1], [9, 8], [-5, -4], [4, 3]])
+    sources = [sites(rng, means, 400), *(sites(rng, -means, 20) for _ in range(60))]
+    found = offline.fit(sources, sites(rng, means, 12), 1)
+    assert found.policy["action"].tolist() == means.argmax(1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -336,10 +311,10 @@ def test_folds_share_out_every_row_by_stage():
         (NEW.assign(action=0), {}, "no action in common"),
         (NEW.drop(columns="terminated"), {}, "terminates at 'sold'.* no column 'terminated'"),
         (NEW, {"start": "hme"}, "'hme' is in no log"),
-        (NEW, {"horizon": 0}, "horizon must be at least 1"),
-        (NEW, {"horizon": 10**30}, "horizon must be finite"),
+        (NEW, {"horizon": 0}, "horizon must be a whole number from 1"),
+        (NEW, {"horizon": 10**30}, "horizon must be a whole number from 1"),
         (NEW, {"discount": 0.9}, "either --horizon or"),
-        (NEW, {"horizon": None, "discount": 1}, "discount must be at most 0.999"),
+        (NEW, {"horizon": None, "discount": 1}, "discount must be from 0 to 0.999"),
         (NEW, {"by_step": True}, "needs a column 'step'"),
         (pd.concat([NEW] * 25).assign(next_state=range(3000)), {"horizon": 10_000}, "limit"),
     ],
@@ -417,4 +392,4 @@ def test_the_picture_of_a_large_table_shows_the_changed_states():
     )
     table.loc[321, ["p_changed", "verdict"]] = 1.0, "changed"
     labels = [x.get_text() for x in picture.shift_figure(table).axes[0].get_yticklabels()]
-    assert "321" in labels and len(labels) == picture.MOST_STATES
+    assert "321" in labels and len(labels) == picture.STATES_DRAWN

@@ -1,25 +1,15 @@
 """`shift`, `fit` and `evaluate` on vector states, against a simulation of the true task."""
 
-import functools
-
 import numpy as np
 import pandas as pd
 import pytest
 
 from jaxrl_transfer import Agent, UserError, offline
-from jaxrl_transfer.learners.residual.learner import Residual
-from jaxrl_transfer.offline import page, picture, wording
-from jaxrl_transfer.offline.reading import read_logs
+from jaxrl_transfer.offline.present import findings_page as page
+from jaxrl_transfer.offline.present import picture, wording
 
 H = 10
 ROLES = {"state": ["heat", "load"], "action": "valve", "episode": "batch"}
-
-
-@pytest.fixture(autouse=True)
-def small_learner(monkeypatch):
-    small = functools.partial(Residual, landmarks=16, hidden=(16,), memory=1024, draws=8)
-    for module in ("effects", "vectors"):
-        monkeypatch.setattr(f"jaxrl_transfer.offline.{module}.Residual", small)
 
 
 def play(rule, episodes, power, rent=0.0, seed=0):
@@ -54,7 +44,7 @@ def test_shift_finds_the_reversed_valve_and_the_rent():
     np.testing.assert_allclose(by_quantity.loc["step in heat", "shift"], [-2, 2], atol=0.15)
     np.testing.assert_allclose(by_quantity.loc["reward", "shift"], -5, atol=0.3)
     assert ((table["verdict"] == "changed") == (table["quantity"] != "step in load")).all()
-    assert table.attrs["shared"][0].startswith("Under every action, the mean reward fell by")
+    assert table.attrs["shared"][0].startswith("Every reward fell by")
     assert b"step in heat" in page.page_bytes(wording.of_shift(table), picture.of_shift(table), [])
 
 
@@ -83,7 +73,7 @@ def test_fit_and_evaluate_hold_the_true_values(tmp_path):
     assert found.gain_interval[0] < best - now < found.gain_interval[1]
     assert found.value == pytest.approx(best, abs=(best - now) / 4)
     findings = wording.of_fit(found, "current practice")
-    assert b"Gain over current practice" in page.page_bytes(
+    assert b"over current practice" in page.page_bytes(
         findings, picture.of_fit(found, "current practice"), []
     )
     found.agent().save(tmp_path / "agent")
@@ -98,12 +88,3 @@ def test_fit_and_evaluate_hold_the_true_values(tmp_path):
     assert runaway.no_data > 0.5
     with pytest.raises(UserError, match="no log has 'half'"):
         offline.evaluate(table.assign(valve="half"), OLD, NEW, H, columns=ROLES)
-
-
-def test_states_are_vectors_only_if_they_seldom_repeat():
-    def is_vector(log, state):
-        return read_logs(log, [log], ROLES | {"state": state})[0].has_vectors
-
-    assert is_vector(OLD, "heat") and is_vector(OLD, ["heat", "load"])
-    assert not is_vector(OLD.round({"heat": 0, "load": 0}), ["heat", "load"])
-    assert not is_vector(OLD.assign(heat=(OLD["heat"] * 1000).round()), "heat")

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from jaxrl_transfer.core import numbers
 from jaxrl_transfer.core.tables import csv_bytes
-from jaxrl_transfer.report import across_cases, latex, numbers, page, statistics, style
+from jaxrl_transfer.report import across_cases, latex, page, statistics, style
 from jaxrl_transfer.report.display import readable
 from jaxrl_transfer.report.results import Results
 from jaxrl_transfer.report.scores import with_every_score
@@ -107,7 +108,8 @@ def test_pages_and_files_need_no_jax():
     code = """
 import sys
 from jaxrl_transfer.core import files
-from jaxrl_transfer.report import html, numbers, style
+from jaxrl_transfer.core import numbers
+from jaxrl_transfer.report import html, style
 assert not {"jax", "pandas"} & set(sys.modules)
 from jaxrl_transfer.report import page
 assert not {"jax", "scipy.stats"} & set(sys.modules)

@@ -49,6 +49,10 @@ class Agent:
         spec_fields: `by_stage`, `reward_bounds` and `features`, as in `Spec`.
     """
 
+    states: Space
+    actions: Space
+    _lock: threading.Lock
+
     def __init__(
         self,
         learner: Learner | str | None = None,
@@ -80,7 +84,7 @@ class Agent:
         if chosen.uses_known_ratio:
             raise UserError("Logs do not hold the true density ratio. Choose an estimated one.")
         if logs := [*logs] if isinstance(logs, list | tuple) else [logs]:
-            sources = _read_rows(logs, chosen, spec, states, actions, columns)
+            sources, states = _read_rows(logs, chosen, spec, states, actions, columns)
         else:
             sources = Transitions.empty(spec, (0, 0))
         stepper = Stepper.start(chosen, spec, sources, seed)
@@ -146,9 +150,14 @@ class Agent:
         """
         stepper = Stepper(learner, spec, source_shapes, int(seed), int(episodes))
         saving.restore(stepper, version, dict(arrays))
-        masks = Masks(None if spec.allowed is None else np.asarray(spec.allowed))
-        contents = saving.Contents(stepper, spec.states, spec.actions, masks)
-        return cls.__new__(cls)._hold(contents)
+        return cls.of(stepper, spec.states, spec.actions)
+
+    @classmethod
+    def of(cls, stepper: Any, states: Space, actions: Space) -> Self:
+        """Around a learner that already has its state."""
+        allowed = stepper.spec.allowed
+        masks = Masks(None if allowed is None else np.asarray(allowed))
+        return cls.__new__(cls)._hold(saving.Contents(stepper, states, actions, masks))
 
     @classmethod
     def load(cls, path: str | Path, learner: Learner | None = None) -> Self:
@@ -273,10 +282,13 @@ class Agent:
         self, log: Any, columns: Mapping[str, str | Sequence[str]] | None = None
     ) -> None:
         """Learn from a log of this task, of any length, and plan once."""
-        rows = _read_rows([log], self.learner, self.spec, self.states, self.actions, columns)
+        rows, states = _read_rows(
+            [log], self.learner, self.spec, self.states, self.actions, columns
+        )
         rows = jax.tree.map(lambda column: column[0], rows)
         first = 0 if rows.step is None else int(rows.weight[rows.step == 0].sum())
         with self._lock:
+            self.states = self._contents.states = states
             self._stepper.learn_log(rows, first or math.ceil(rows.weight.sum() / self.spec.horizon))
 
     def observe_allowed(self, state: Any, allowed: Iterable[Any]) -> None:
@@ -388,7 +400,20 @@ def _given(name: EpisodeId, *first: str) -> str:
     return ", ".join(first if name is None else [*first, f"episode={name!r}"])
 
 
-def _read_rows(*arguments: Any) -> Transitions:
-    from jaxrl_transfer.agent.reading import read_rows  # pandas is slow to import
+def _read_rows(
+    logs: Sequence[Any], learner: Learner, spec: Spec, states: Space, actions: Space, columns: Any
+) -> tuple[Transitions, Space]:
+    """Rows [M, N] on the host, and the states, whose columns take the logs' names if need be."""
+    from jaxrl_transfer.logs import reading, roles, rows  # pandas is slow to import
 
-    return read_rows(*arguments)
+    read = reading.read_logs(logs, columns, spec.horizon, spec.by_stage)
+    found, facts = rows.to_rows(read, spec, states, actions)
+    for each in facts:
+        each.check(learner, spec)
+    names = list(read[0].states)
+    is_new = (
+        not states.is_named
+        and not roles.is_usual(names[0])
+        and len(names) == len(states.columns) > 1
+    )
+    return found, states.named(names) if is_new else states

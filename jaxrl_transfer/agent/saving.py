@@ -24,10 +24,11 @@ _EPISODE_LISTS = ("states", "actions", "rewards")
 @dataclasses.dataclass
 class Contents:
     """Attributes:
+    stepper: A `Stepper`, or the `Refitter` of an agent from `fit`.
     begun: The number of the episode that began last.
     """
 
-    stepper: Stepper
+    stepper: Any
     states: Space
     actions: Space
     masks: Masks
@@ -38,15 +39,11 @@ class Contents:
 def write(path: Path, agent: Contents) -> None:
     _check_replaceable(path)
     stepper, episodes = agent.stepper, agent.open.values()
-    spec, sources = stepper.spec, stepper.source_shapes
-    header = {
-        "learner": _rebuilding_name(stepper.learner),
-        "settings": settings.plain(stepper.learner),
+    spec, (of_learner, state) = stepper.spec, _stored(stepper)
+    header = of_learner | {
         "spec": settings.plain(spec.replace(**dict.fromkeys(SPEC_ARRAYS))),
         "states": agent.states.to_json(),
         "actions": agent.actions.to_json(),
-        "sources": sources.weight.shape,
-        "sources_have": [x for x in ("step", "ratio") if getattr(sources, x) is not None],
         "progress": [stepper.seed, stepper.episodes, agent.begun],
         "open": [
             [name, episode.number, *(len(getattr(episode, x)) for x in _EPISODE_LISTS)]
@@ -56,7 +53,7 @@ def write(path: Path, agent: Contents) -> None:
     arrays = {name: getattr(spec, name) for name in SPEC_ARRAYS} | vars(agent.masks)
     for name in _EPISODE_LISTS:
         arrays[f"open_{name}"] = np.array([x for each in episodes for x in getattr(each, name)])
-    arrays |= storage.named_leaves({"state": stepper.state})
+    arrays |= state
     storage.save(path, {name: x for name, x in arrays.items() if x is not None}, {"agent": header})
 
 
@@ -66,15 +63,18 @@ def read(path: Path, learner: Learner | None) -> Contents:
         raise UserError(f"{path} is not a saved agent.")
     version = content["format"]
     header, arrays = compat.agent_file(version, header, arrays)
-    if learner is None:
-        if header["learner"] is None:
+    spec, (seed, episodes, begun) = Spec.from_stored(header["spec"], arrays), header["progress"]
+    if "refitter" in header:
+        from jaxrl_transfer.agent.refitting import Refitter  # pandas is slow to import
+
+        stepper: Any = Refitter.from_stored(spec, header["refitter"], arrays)
+    else:
+        if learner is None and header["learner"] is None:
             raise UserError(f"{path} holds a learner of your own. Pass it as `learner`.")
-        learner = stored_learner(version, header["learner"], header["settings"])
-    spec = Spec.from_stored(header["spec"], arrays)
-    sources = Transitions.shapes(spec, header["sources"], header["sources_have"])
-    seed, episodes, begun = header["progress"]
-    stepper = Stepper(learner, spec, sources, seed, episodes)
-    restore(stepper, version, storage.section(arrays, "['state']"))
+        learner = learner or stored_learner(version, header["learner"], header["settings"])
+        sources = Transitions.shapes(spec, header["sources"], header["sources_have"])
+        stepper = Stepper(learner, spec, sources, seed, episodes)
+        restore(stepper, version, storage.section(arrays, "['state']"))
     offered = arrays["offered"].copy() if "offered" in arrays else None
     return Contents(
         stepper,
@@ -94,6 +94,21 @@ def stored_learner(version: int, name: str, table: dict[str, Any]) -> Learner:
 def restore(stepper: Stepper, version: int, arrays: dict[str, Any]) -> None:
     """Give `stepper` the state that these arrays held in a file of this format."""
     stepper.restore(compat.learner_state(version, catalog.learner_name(stepper.learner), arrays))
+
+
+def _stored(stepper: Any) -> tuple[dict[str, Any], storage.Arrays]:
+    """The learner's part of the header, and of the arrays."""
+    if not isinstance(stepper, Stepper):
+        header, arrays = stepper.stored()
+        return {"refitter": header}, arrays
+    sources = stepper.source_shapes
+    header = {
+        "learner": _rebuilding_name(stepper.learner),
+        "settings": settings.plain(stepper.learner),
+        "sources": sources.weight.shape,
+        "sources_have": [x for x in ("step", "ratio") if getattr(sources, x) is not None],
+    }
+    return header, storage.named_leaves({"state": stepper.state})
 
 
 def _check_replaceable(path: Path) -> None:

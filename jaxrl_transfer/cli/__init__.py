@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command()(sweeps.sweep)
 app.command()(sweeps.report)
 app.command("list")(listing.list_names)
+app.command()(logs.check)
 app.command()(logs.shift)
 app.command()(logs.fit)
 app.command()(logs.evaluate)

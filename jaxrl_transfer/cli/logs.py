@@ -1,4 +1,4 @@
-"""The `shift`, `fit` and `evaluate` commands."""
+"""The `check`, `shift`, `fit` and `evaluate` commands."""
 
 import json
 import tempfile
@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from jaxrl_transfer.core import files
 from jaxrl_transfer.core.errors import UserError
-from jaxrl_transfer.core.files import check, write
+from jaxrl_transfer.logs.roles import CONVENTIONS, IN_PARTS, ROLES
 
 if TYPE_CHECKING:
-    from jaxrl_transfer.logs.log import Log
-    from jaxrl_transfer.offline.wording import Findings
+    from jaxrl_transfer.offline.present.wording import Findings
 
 MOST_PRINTED_ROWS = 10
 FORMS = "CSV, Excel, Parquet, Feather, JSON lines, npz, or minari:ID."
@@ -39,8 +39,9 @@ Column = Annotated[
     list[str] | None,
     typer.Option(
         metavar="ROLE=NAME[,NAME]",
-        help="Your header for a role: state, action, reward, cost, next_state, episode, step, "
-        "date, terminated, truncated, done, weight or probability. ROLE= leaves one out.",
+        help=f"Your header for a role: {', '.join(ROLES)}. ROLE= leaves one out. It also takes "
+        + " and ".join(f"{key}={'|'.join(values)}" for key, values in CONVENTIONS.items())
+        + ".",
     ),
 ]
 ByStep = Annotated[bool, typer.Option("--by-step", help="Rewards or dynamics depend on the step.")]
@@ -48,6 +49,18 @@ ExactNames = Annotated[
     bool,
     typer.Option("--exact-names", help="Accept names such as Low and low, or 07 and 7, as two."),
 ]
+
+
+def check(
+    logs: Annotated[list[Path], typer.Argument(metavar="LOG...", help=FORMS)],
+    column: Column = None,
+    horizon: Horizon = None,
+) -> None:
+    """Show how logs are read, with nothing fitted. Several are read together, as `fit` would."""
+    from jaxrl_transfer.logs import description, reading
+
+    read = reading.read_logs(logs, _columns(column), horizon)
+    print("\n\n".join("\n".join(description.at_length(log)) for log in read))
 
 
 def shift(
@@ -65,16 +78,20 @@ def shift(
     paths = [*(source or ()), *(logs or ()), *([target] if target else ())]  # as `fit` takes them
     if len(paths) < 2:
         raise UserError("shift needs a source log and a target log.")
-    check(out, ["shift.csv", "shift.png", "shift.html"])
-    (*sources, now), inputs = _read(paths, _columns(column))
+    files.check(out, ["shift.csv", "shift.png", "shift.html"])
 
     from jaxrl_transfer.core.tables import csv_bytes
-    from jaxrl_transfer.offline import comparison, picture, wording
+    from jaxrl_transfer.offline.compare import comparison
 
-    table = comparison.shift(sources, now, exact_names=exact_names)
+    table = comparison.shift(
+        paths[:-1], paths[-1], columns=_columns(column), exact_names=exact_names
+    )
+
+    from jaxrl_transfer.offline.present import picture, wording
+
     pictures = picture.of_shift(table)
-    files = {"shift.csv": csv_bytes(table), "shift.png": pictures[0][0]}
-    _report(out, "shift.html", wording.of_shift(table), pictures, inputs, files)
+    written = {"shift.csv": csv_bytes(table), "shift.png": pictures[0][0]}
+    _report(out, "shift.html", wording.of_shift(table), pictures, table.attrs["notes"], written)
 
 
 def fit(
@@ -91,20 +108,25 @@ def fit(
 ) -> None:
     """Find a policy for the target and its gain over current practice."""
     tables = {"policy.csv": "policy", "changes.csv": "changes", "values.csv": "values"}
-    tables["more-data.csv"] = "more_data"
-    check(out, [*tables, "fit.json", "fit.html", "agent.safetensors"])
+    tables |= {"more-data.csv": "more_data", "rule.csv": "rule"}
+    files.check(out, [*tables, "fit.json", "fit.html", "agent.safetensors"])
     asked = _asked(horizon, discount, start, baseline, column, by_step, exact_names)
-    (*sources, now), inputs = _read(_distinct(source, target), asked["columns"])
 
     from jaxrl_transfer.core.tables import csv_bytes
-    from jaxrl_transfer.offline import fitting, picture, wording
+    from jaxrl_transfer.offline.decide import fitting
 
-    found, compared_with = fitting.fit(sources, now, **asked), _compared_with(baseline)
-    files = {name: csv_bytes(getattr(found, table)) for name, table in tables.items()}
-    files["fit.json"] = _summary(found, asked)
-    files["agent.safetensors"] = _saved_bytes(found.agent())
+    found, compared_with = (
+        fitting.fit(*_distinct(source, target), **asked),
+        _compared_with(baseline),
+    )
+
+    from jaxrl_transfer.offline.present import picture, wording
+
+    written = {name: csv_bytes(getattr(found, table)) for name, table in tables.items()}
+    written["fit.json"] = _summary(found, asked, rule_keeps=found.rule_keeps)
+    written["agent.safetensors"] = _saved_bytes(found.agent())
     findings, pictures = wording.of_fit(found, compared_with), picture.of_fit(found, compared_with)
-    _report(out, "fit.html", findings, pictures, [*inputs, _objective(asked)], files)
+    _report(out, "fit.html", findings, pictures, [*found.notes, _objective(found, asked)], written)
 
 
 def evaluate(
@@ -126,21 +148,24 @@ def evaluate(
 ) -> None:
     """Value a policy of your own in the target, and say how much of that rests on no data."""
     if out:
-        check(out, ["support.csv", "evaluate.json", "evaluate.html"])
+        files.check(out, ["support.csv", "evaluate.json", "evaluate.html"])
     asked = _asked(horizon, discount, start, baseline, column, by_step, exact_names)
-    (*sources, now), inputs = _read(_distinct(source, target), asked["columns"])
 
     from jaxrl_transfer.core.tables import csv_bytes
-    from jaxrl_transfer.offline import fitting, picture, wording
+    from jaxrl_transfer.offline.decide import fitting
+    from jaxrl_transfer.offline.present import wording
 
-    found, compared_with = fitting.evaluate(policy, sources, now, **asked), _compared_with(baseline)
-    findings = wording.of_evaluation(found, compared_with)
+    found = fitting.evaluate(policy, *_distinct(source, target), **asked)
+    findings = wording.of_evaluation(found, compared_with := _compared_with(baseline))
+    inputs = [*found.notes, f"The policy is {policy}.", _objective(found, asked)]
     if not out:
-        _print(findings)
+        _print(findings, inputs)
         return
-    files = {"support.csv": csv_bytes(found.support), "evaluate.json": _summary(found, asked)}
-    inputs += f"The policy is {policy}.", _objective(asked)
-    _report(out, "evaluate.html", findings, picture.of_worth(found, compared_with), inputs, files)
+
+    from jaxrl_transfer.offline.present import picture
+
+    written = {"support.csv": csv_bytes(found.support), "evaluate.json": _summary(found, asked)}
+    _report(out, "evaluate.html", findings, picture.of_worth(found, compared_with), inputs, written)
 
 
 def _columns(flags: list[str] | None) -> dict[str, list[str]]:
@@ -151,7 +176,7 @@ def _columns(flags: list[str] | None) -> dict[str, list[str]]:
             raise UserError(f"--column takes ROLE=NAME, such as state=stock, not {flag!r}.")
         role = role.strip().lower().replace("-", "_")
         # Only these roles take several, so the header of any other may hold a comma.
-        several = role in ("state", "next_state", "action", "episode")
+        several = role in IN_PARTS
         columns.setdefault(role, []).extend(names.split(",") if several else [names])
     return columns
 
@@ -165,28 +190,32 @@ def _asked(
     by_step: bool,
     exact_names: bool,
 ) -> dict[str, Any]:
-    """The arguments that `fit` and `evaluate` share, checked before any log is read."""
-    from jaxrl_transfer.offline.question import Question
-
-    question = Question.checked(horizon, discount, start, by_step)
-    asked = {"baseline": baseline, "columns": _columns(column), "exact_names": exact_names}
-    return vars(question) | {"discount": discount} | asked
+    """The arguments that `fit` and `evaluate` share."""
+    asked = {"horizon": horizon, "discount": discount, "start": start, "by_step": by_step}
+    return asked | {"baseline": baseline, "columns": _columns(column), "exact_names": exact_names}
 
 
-def _objective(asked: dict[str, Any]) -> str:
-    if asked["horizon"]:
-        return f"A value is the total reward of {asked['horizon']:,} steps."
-    return f"A value is the total reward for ever, discounted by {asked['discount']:g} a step."
+def _objective(found: Any, asked: dict[str, Any]) -> str:
+    total = "A cost is the total" if found.is_of_costs else "A value is the total reward"
+    if steps := asked["horizon"]:
+        return f"{total} of {steps:,} step{'s' * (steps > 1)}."
+    return f"{total} for ever, discounted by {asked['discount']:g} a step."
 
 
 def _compared_with(baseline: Path | None) -> str:
     return baseline.name if baseline else "current practice"
 
 
-def _summary(found: Any, asked: dict[str, Any]) -> bytes:
+def _summary(found: Any, asked: dict[str, Any], **more: Any) -> bytes:
+    from jaxrl_transfer.offline.present.wording import in_own_terms
+
     summary = {name: asked[name] for name in ("horizon", "discount", "start")}
     numbers = "gain gain_interval value interval baseline baseline_interval no_data source_only"
     summary |= {name: getattr(found, name) for name in numbers.split()}
+    summary |= {"warning": found.warning, **more}
+    if found.is_of_costs and found.value is not None:
+        summary["cost"], summary["cost_interval"] = in_own_terms(found, found.value, found.interval)
+        summary["baseline_cost"] = 0 - found.baseline
     return f"{json.dumps(summary, indent=2)}\n".encode()
 
 
@@ -197,41 +226,14 @@ def _saved_bytes(agent: Any) -> bytes:
         return path.read_bytes()
 
 
-def _distinct(sources: list[Path] | None, target: Path) -> list[Path]:
+def _distinct(sources: list[Path] | None, target: Path) -> tuple[list[Path], Path]:
     paths = [*(sources or ()), target]
     if len({path.resolve() for path in paths}) < len(paths):
         raise UserError(
             "One log is given twice, so its rows would count double. With no earlier log, "
             "leave out --source."
         )
-    return paths
-
-
-def _read(paths: list[Path], columns: dict[str, list[str]]) -> tuple[list["Log"], list[str]]:
-    """The logs, and a line on each. JAX is loaded only after they have passed."""
-    from jaxrl_transfer.logs.log import read_log
-
-    logs, lines = [], []
-    for path in paths:
-        logs.append(log := read_log(path, columns))
-        ignored = f"; ignored columns {', '.join(map(repr, log.ignored))}" if log.ignored else ""
-        read = f"Read {len(log):,} rows from {log.origin.name}{ignored}."
-        lines.append(" ".join([read, *log.notes]))
-        print(lines[-1], flush=True)
-
-    new = set(logs[-1].action.categories)
-    for log in logs[:-1]:
-        if (gone := set(log.action.categories) - new) and (come := new - {*log.action.categories}):
-            lines.append(
-                f"{log.origin.name} has the action {min(gone)!r} and the target does not, and the "
-                f"reverse for {min(come)!r}. If one was renamed, spell them alike."
-            )
-            print(lines[-1], flush=True)
-
-    from jaxrl_transfer.core.runtime import cache_compiled_programs
-
-    cache_compiled_programs()
-    return logs, lines
+    return paths[:-1], target
 
 
 def _report(
@@ -240,21 +242,22 @@ def _report(
     findings: "Findings",
     pictures: list[tuple[bytes, str]],
     inputs: list[str],
-    files: dict[str, bytes],
+    written: dict[str, bytes],
 ) -> None:
-    from jaxrl_transfer.offline import page
+    from jaxrl_transfer.offline.present.findings_page import page_bytes
 
-    write(out, {page_name: page.page_bytes(findings, pictures, inputs), **files})
-    _print(findings)
-    print(f"\nWrote {out / page_name}, and beside it {', '.join(files)}.")
+    files.write(out, {page_name: page_bytes(findings, pictures, inputs), **written})
+    _print(findings, inputs)
+    print(f"\nWrote {out / page_name}, and beside it {', '.join(written)}.")
 
 
-def _print(findings: "Findings") -> None:
-    from jaxrl_transfer.offline.page import as_text
+def _print(findings: "Findings", inputs: list[str]) -> None:
+    from jaxrl_transfer.offline.present.findings_page import as_text
 
-    print("", *findings.sentences, sep="\n")
+    print(*inputs, "", *findings.sentences, sep="\n")
     for title, _, table in findings.sections:
         if rows := len(table):
             part = f" (first {MOST_PRINTED_ROWS} of {rows:,})" if rows > MOST_PRINTED_ROWS else ""
-            shown = as_text(table.head(MOST_PRINTED_ROWS)).to_string(index=False)
-            print(f"\n{title}{part}:\n{shown}")
+            shown = as_text(table.head(MOST_PRINTED_ROWS))
+            lines = shown.iloc[:, 0] if shown.shape[1] == 1 else [shown.to_string(index=False)]
+            print(f"\n{title}{part}:", *lines, sep="\n")

@@ -45,7 +45,8 @@ class Spec(PyTree):
     def of(cls, horizon: int, states: Space, actions: Space) -> "Spec":
         if states.is_finite:
             return cls(horizon, actions.size, states.size)
-        return cls(horizon, actions.size, obs_shape=(states.width,))
+        width = states.width if states.coding == "vector" else len(states.columns)
+        return cls(horizon, actions.size, obs_shape=(width,))
 
     @classmethod
     def from_stored(cls, sizes: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Spec":

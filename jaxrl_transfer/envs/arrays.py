@@ -209,8 +209,13 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
         with np.load(path, allow_pickle=False) as file:
             if missing := [name for name in REQUIRED if name not in file]:
                 raise UserError(f"it has no array {missing[0]!r}, only {file.files}")
-            names = [name for name in REQUIRED + OPTIONAL if name in file]
-            return {name: file[name].astype(float, casting="same_kind") for name in names}
+            if strange := sorted(set(file.files) - {*REQUIRED, *OPTIONAL}):
+                raise UserError(
+                    f"nothing reads its array {strange[0]!r}. The arrays are "
+                    f"{', '.join(REQUIRED + OPTIONAL)}. For an ending, add a state that leads to "
+                    "itself and pays 0"
+                )
+            return {name: file[name].astype(float, casting="same_kind") for name in file.files}
     except (OSError, ValueError, TypeError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"Cannot read {path} as an npz file of numbers: {error}.") from None
 

@@ -123,6 +123,8 @@ def _time_limit(env: Any) -> int | None:
 
 def _state_reader(agent: Agent, space: Any) -> Callable[[Any], Any]:
     own, states = agent.states, state_space(space)
+    if own.coding == "cells":  # it reads each observation by its columns
+        return lambda obs: obs
     if own.is_finite and states.is_finite and own.size == states.size:
         return _translator(states, own, "state")
     if own.is_finite or own.width != states.width:

@@ -1,28 +1,45 @@
-"""Where a task ended, in logs that say so unclearly or not at all.
+"""Where a task ended: as stated, or as all the logs together prove. Anything else is refused.
 
 A termination is worth nothing more. A time limit, or the end of an export, leaves the next state
-its value. Mistaking one for the other changes every value, so only clear evidence counts.
+its value. Mistaking one for the other changes every value.
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from jaxrl_transfer.logs.episodes import steps_between
-from jaxrl_transfer.logs.table import LogTable, Origin
+from jaxrl_transfer.logs import names
+from jaxrl_transfer.logs.episodes import follows, positions
+from jaxrl_transfer.logs.log import Log
+from jaxrl_transfer.logs.table import LogTable
 
-FALSE_ALARMS = 0.05
-"""The chance that any ordinary state of a log is taken for an ending."""
+FALSE_ALARMS = 0.01
+"""The chance that any ordinary state, or state and action, is taken for an ending."""
 
 
 class Marks(NamedTuple):
-    """[N] each. `unclear` marks the ends of episodes that may be of either kind."""
+    """[N] each, or None. `unclear` marks the ends of episodes that may be of either kind."""
 
     terminated: np.ndarray | None
     truncated: np.ndarray | None
     unclear: np.ndarray | None
+
+    @classmethod
+    def take(cls, table: LogTable) -> Self:
+        roles = "terminated", "not_terminated", "truncated", "done", "not_done"
+        terminated, alive, truncated, done, going = map(table.take_flags, roles)
+        terminated, done = (
+            terminated if alive is None else ~alive,
+            done if going is None else ~going,
+        )
+        if done is None or (terminated is None and truncated is None):
+            return cls(terminated, truncated, done)
+        if terminated is None:
+            return cls(done & ~truncated, truncated, None)  # type: ignore[operator]
+        return cls(terminated, done & ~terminated, None)
 
     @property
     def ended(self) -> np.ndarray | None:
@@ -30,107 +47,178 @@ class Marks(NamedTuple):
         return functools.reduce(np.logical_or, given) if given else None
 
 
-def take_marks(table: LogTable) -> Marks:
-    terminated, truncated, done, going = (
-        table.take_flags(role) if table.has(role) else None
-        for role in ("terminated", "truncated", "done", "not_done")
-    )
-    done = done if going is None else ~going
-    if done is None:
-        return Marks(terminated, truncated, None)
-    if terminated is not None:
-        return Marks(terminated, done & ~terminated, None)
-    if truncated is not None:
-        return Marks(done & ~truncated, truncated, None)
-    return Marks(None, None, done)
-
-
-class Stops(NamedTuple):
-    """The rows at which episodes stop, and what might explain that. All are [N].
+class Draft(NamedTuple):
+    """A log with its stated endings alone. The arrays are [N].
 
     Attributes:
-        step: Within the episode; None if unknown.
-        place: The code of the state that the row enters or, if the log has no next states, leaves.
-        pair: The code of its state and action. Like `place`, None for vector states.
+        last: The rows that end an episode, if that is known.
+        has_next: The rows whose next state is known.
+        is_latest: The rows of its latest date.
+        ending: What its user said of the stops that no column settles.
     """
 
-    rows: np.ndarray
-    step: np.ndarray | None
-    place: np.ndarray | None
-    pair: np.ndarray | None
+    log: Log
+    marks: Marks
+    last: np.ndarray | None
+    has_next: np.ndarray
+    is_latest: np.ndarray
+    ending: str | None
 
-    def endings(self) -> np.ndarray:
-        """The stops at a state, or before any time limit at a pair, where episodes always stop."""
-        if self.rows.all():  # each row stands alone
-            return self.rows
-        early = None if self.step is None else self.step < self.step.max()
-        return self.always_at(self.place) | self.always_at(self.pair, early)
 
-    def always_at(self, key: np.ndarray | None, telling: np.ndarray | None = None) -> np.ndarray:
-        """The stops whose key never goes on, in too many `telling` rows for that to be chance."""
-        if key is None:
-            return np.zeros_like(self.rows)
-        goes_on = np.zeros(int(key.max()) + 1, bool)
-        goes_on[key[~self.rows]] = True
-        ordinary = goes_on[key]
-        if ordinary.all():
-            return ~ordinary
-        step = (
-            np.zeros(len(key), int) if self.step is None else pd.factorize(self.step, sort=True)[0]
+def settled(drafts: Sequence[Draft]) -> list[Log]:
+    """Each log with its terminations, which are judged on all of them."""
+    if all(draft.log.has_stated_endings for draft in drafts):
+        return [draft.log for draft in drafts]
+    evidence = _Evidence(drafts)
+    return [
+        x.log if x.log.has_stated_endings else evidence.judge(at) for at, x in enumerate(drafts)
+    ]
+
+
+class _Evidence:
+    """The states, and the pairs of state and action, at which episodes always stop."""
+
+    def __init__(self, drafts: Sequence[Draft]) -> None:
+        self.drafts, logs = drafts, [draft.log for draft in drafts]
+        self.stops, self.steps = zip(*map(_stops_and_steps, drafts), strict=True)
+        frames = [*(log.states for log in logs), *(log.next_states for log in logs)]
+        codes = _shared_codes(frames)
+        self.state, self.entered = codes[: len(logs)], codes[len(logs) :]
+        self.is_left = np.zeros(max(x.max() for x in codes) + 1, bool)
+        for state in self.state:
+            self.is_left[state] = True
+        self.is_finite = self.is_left.sum() <= max(names.FEW_LEVELS, sum(map(len, logs)) / 2)
+
+    @functools.cached_property
+    def final_states(self) -> np.ndarray:
+        """[S] those that no log acts in, and that are entered too often for that to be chance."""
+        final = self._always(self.entered, len(self.is_left)) & ~self.is_left
+        rows = list(zip(self.drafts, self.entered, self.stops, strict=True))
+        for draft, entered, _ in rows:
+            final[entered[draft.log.terminated]] = True
+        reached = np.concatenate([entered[stops & x.has_next] for x, entered, stops in rows])
+        # If every episode stops in a state that none goes on from, no time limit is at work.
+        if self.is_finite and len(set(reached)) < len(reached) and not self.is_left[reached].any():
+            final[reached] = True
+        for draft, entered, _ in rows:
+            final[entered[~draft.log.terminated & draft.log.has_stated_endings]] = False
+        return final & ~self.is_left
+
+    @functools.cached_property
+    def pairs(self) -> list[np.ndarray]:
+        actions = _shared_codes([draft.log.actions for draft in self.drafts])
+        codes = names.row_codes(map(np.concatenate, (self.state, actions)))
+        return np.split(codes, np.cumsum([len(x) for x in actions])[:-1])
+
+    def judge(self, at: int) -> Log:
+        draft, stops, entered = self.drafts[at], self.stops[at], self.entered[at]
+        log, marks, is_marked = draft.log, draft.marks, draft.marks.unclear is not None
+        ended, always = self.final_states[entered] & draft.has_next, "episodes always stop there"
+        if draft.last is None and not is_marked:  # nothing says where its episodes stop
+            self._refuse_stated_endings(at)
+            return _ending_at(log, ended, always)
+        stops = stops if marks.truncated is None else stops & ~marks.truncated
+        at_limit, ended = _at_limit(stops, self.steps[at], must_pile=is_marked), ended & stops
+        if (stops & ~ended & ~at_limit).any():
+            size = max(x.max() for x in self.pairs) + 1
+            ended |= stops & self._always(self.pairs, size)[self.pairs[at]]
+        early, has_limit = stops & ~ended & ~at_limit, bool(at_limit.any())
+        if not is_marked and draft.ending is None:  # an export stops wherever it has got to
+            early &= ~draft.is_latest
+            early &= early.sum() > 1
+        # A mark before a time limit is an ending, unless the logs go on from just such states.
+        is_clear = is_marked and has_limit and not self.is_finite
+        if early.any() and (is_clear or draft.ending == "early" or marks.truncated is not None):
+            return _ending_at(log, ended | early, "they come before the time limit")
+        if is_marked and draft.ending is None and self._is_one_action(at, stops & ~ended):
+            early = stops & ~ended
+        log.origin.refuse(early, *_question(draft, int(early.sum()), has_limit))
+        return _ending_at(log, ended, always)
+
+    def _refuse_stated_endings(self, at: int) -> None:
+        """A log with no marks and no episodes would seem to go on where another says it ends."""
+        stated, log = np.zeros_like(self.is_left), self.drafts[at].log
+        for other, entered in zip(self.drafts, self.entered, strict=True):
+            stated[entered[other.log.terminated]] = True
+        log.origin.refuse(
+            stated[self.entered[at]],
+            "next_state",
+            lambda row: (
+                f"another log terminates at {_name(log.next_states, row)!r}, but this one "
+                "has no column 'terminated'. Add one or, if it never ends, pass --column "
+                "ending=truncated"
+            ),
         )
-        seen, stopped = (np.bincount(step, x) for x in (ordinary, ordinary & self.rows))
-        usual = slice(None) if self.step is None else slice(-1)  # the last step may be a limit
-        least = (stopped[usual].sum() + 0.5) / (seen[usual].sum() + 1)
-        chance = np.where(seen > 0, np.maximum(stopped / seen.clip(1), least), 0.5)
-        counted = ~ordinary if telling is None else ~ordinary & telling
-        surprise = np.bincount(key[counted], -np.log(chance)[step[counted]], len(goes_on))
-        return (surprise > np.log(max(int(np.count_nonzero(surprise)), 1) / FALSE_ALARMS))[key]
+
+    def _is_one_action(self, at: int, rows: np.ndarray) -> bool:
+        """Whether these stops all follow an action that never goes on, as well as a time limit."""
+        action = _shared_codes([self.drafts[at].log.actions])[0]
+        taken, going = np.unique(action[rows]), action[~self.stops[at]]
+        return len(taken) == 1 and rows.sum() > 1 and len(going) > 0 and taken[0] not in going
+
+    def _always(self, keys: Sequence[np.ndarray], size: int) -> np.ndarray:
+        """[size] the keys that never go on, in too many rows for that to be chance."""
+        goes_on, (rows, surprise) = np.zeros(size, bool), np.zeros((2, size))
+        for key, stops, step in zip(keys, self.stops, self.steps, strict=True):
+            goes_on[key[~stops]] = True
+            step = np.zeros(len(key), np.int32) if step is None else pd.factorize(step)[0]
+            chance = np.bincount(step, stops) / np.bincount(step)
+            rows += np.bincount(key[stops], minlength=size)
+            surprise -= np.bincount(key[stops], np.log(chance[step[stops]]), size)
+        return ~goes_on & (rows > 1) & (surprise > np.log(size / FALSE_ALARMS))
 
 
-def settle_done(origin: Origin, stops: Stops) -> np.ndarray:
-    """[N] which of the rows marked `done` are terminations. Refuses if the log cannot show it."""
-    done, step = stops.rows, stops.step
-    endings = stops.endings()
-    if not (rest := done & ~endings).any():
-        return endings
-    if step is not None:
-        # A time limit shows as many episodes of just the greatest length.
-        limit, near = step == step.max(), step == step.max() - 1
-        piled = done[limit].all() and limit.sum() > max(2 * done[near].sum(), 1)
-        if piled and not stops.always_at(stops.pair)[rest].all():
-            return endings | done & ~limit
-    role = "done" if "done" in origin.headers else "not_done"
-    header = origin.headers[role]
-    cure = (
-        f"Pass --column terminated={header} if the task ended there, or --column "
-        f"truncated={header} if the episode was only cut short"
-        if role == "done"
-        else "Add a column 'terminated'"
+def _stops_and_steps(draft: Draft) -> tuple[np.ndarray, np.ndarray | None]:
+    """[N] the rows at which episodes stop, and the rows' steps if they can be told."""
+    log, ended = draft.log, draft.marks.ended
+    if draft.last is not None:
+        return draft.last if draft.marks.unclear is None else draft.marks.unclear, log.step
+    rows = np.arange(len(log))
+    breaks = np.append(~follows(log.states, log.next_states, rows[:-1], rows[1:]), True)
+    if ended is None or draft.marks.terminated is draft.marks.unclear:
+        return breaks & (breaks.mean() < 0.75), log.step
+    in_order = log.step is None and not (breaks & ~ended)[:-1].any()
+    return ended, positions(rows, np.append(True, ended[:-1])) if in_order else log.step
+
+
+def _at_limit(stops: np.ndarray, step: np.ndarray | None, must_pile: bool) -> np.ndarray:
+    """[N] the stops at the greatest length. A marked time limit shows as many of just that."""
+    if step is None:
+        return np.zeros_like(stops)
+    limit, near = step == step.max(), step == step.max() - 1
+    piled = stops[limit].all() and limit.sum() > max(2 * stops[near].sum(), 1)
+    return stops & limit & (piled or not must_pile)
+
+
+def _question(draft: Draft, count: int, has_limit: bool) -> tuple[str, str]:
+    """The column to blame for stops of an unknown kind, and how to say which they are."""
+    early = " (or ending=early, if those of the greatest length were only cut)" * has_limit
+    headers = draft.log.origin.headers
+    if "done" in headers:
+        return "done", (
+            f"the log does not show which ending this marks. Pass --column "
+            f"terminated={headers['done']} if the task ended there{early}, or --column "
+            f"truncated={headers['done']} if the episode was only cut short"
+        )
+    marked = ". If a column marks that, pass --column terminated=NAME" * bool(draft.log.ignored)
+    return "not_done" if "not_done" in headers else "state", (
+        f"{count:,} episodes stop before the longest, and the logs do not show why. Pass --column "
+        f"ending=terminated if the task ended there{early}, or --column ending=truncated if they "
+        f"were only cut short{marked}"
     )
-    raise origin.error(
-        rest.argmax(), role, f"the log does not show which ending this marks. {cure}"
-    )
 
 
-def steps_in_file(state: Any, next_state: Any, done: np.ndarray) -> np.ndarray | None:
-    """[N] steps from 0, if the rows are whole episodes in order, which stop at `done`."""
-    return steps_between(done) if (_chained(state, next_state) | done[:-1]).all() else None
+def _ending_at(log: Log, rows: np.ndarray, reason: str) -> Log:
+    if not rows.any():
+        return log
+    note = f"{rows.sum():,} rows are read as terminations, since {reason}."
+    return log.replace(terminated=rows).noting(note)
 
 
-def unmarked_in_file(state: pd.Categorical, next_state: pd.Categorical) -> np.ndarray:
-    """[N] endings of a log with no episodes, if its rows mostly follow one another."""
-    acts = np.zeros(len(state.categories), bool)
-    acts[state.codes] = True
-    if acts.all():
-        return np.zeros(len(state), bool)
-    stops, goes_on = np.append(~_chained(state, next_state), True), acts[next_state.codes]
-    if not goes_on.any() or stops[goes_on].mean() > 0.5:
-        return np.zeros(len(state), bool)
-    return Stops(stops, None, None, None).always_at(next_state.codes) & ~goes_on
+def _shared_codes(frames: Sequence[pd.DataFrame]) -> list[np.ndarray]:
+    columns = (pd.concat([frame[name] for frame in frames]) for name in frames[0])
+    return np.split(names.row_codes(columns).astype(np.int32), np.cumsum([*map(len, frames)])[:-1])
 
 
-def _chained(state: Any, next_state: Any) -> np.ndarray:
-    """[N - 1] whether the next row begins where this one ends."""
-    if isinstance(state, pd.Categorical):
-        return state.codes[1:] == next_state.codes[:-1]
-    return np.isclose(state[1:], next_state[:-1], rtol=1e-4, atol=1e-6).all(1)
+def _name(frame: pd.DataFrame, row: int) -> str:
+    return str(names.joined_names(frame.iloc[[row]])[0])

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from jaxrl_transfer.core.errors import UserError, missing_extra
-from jaxrl_transfer.logs.table import Origin
+from jaxrl_transfer.logs.origin import Origin
 
 PREFIX = "minari:"
 
@@ -31,7 +32,7 @@ def open_dataset(folder: Path) -> Any:
     return _minari().MinariDataset(folder)
 
 
-def dataset_columns(dataset: Any) -> tuple[Origin, dict[str, np.ndarray]]:
+def dataset_columns(dataset: Any) -> tuple[Origin, dict[str, Any]]:
     name = f"Minari dataset {dataset.id}"
     parts = []
     for episode in dataset.iterate_episodes():
@@ -62,6 +63,13 @@ def dataset_columns(dataset: Any) -> tuple[Origin, dict[str, np.ndarray]]:
     if not parts:
         raise UserError(f"{name} has no episodes.")
     columns = {column: np.concatenate([part[column] for part in parts]) for column in parts[0]}
+    for role, space in (
+        ("state", "observation"),
+        ("next_state", "observation"),
+        ("action", "action"),
+    ):
+        if keys := _keys(getattr(dataset, f"{space}_space"), columns[role].shape[1]):
+            columns[role] = pa.table(list(columns[role].T), keys).to_struct_array()
     ids, step = columns["episode"], columns["step"]
     return Origin(name, lambda row: f"episode {ids[row]}, step {step[row]}"), columns
 
@@ -90,6 +98,12 @@ def _flat(name: str, space: Any, values: Any) -> np.ndarray:
     if any(isinstance(space, spaces.Box) for space, _ in found):
         return np.hstack([one_hot(*leaf) for leaf in found])
     return np.hstack([values for _, values in found])
+
+
+def _keys(space: Any, width: int) -> list[str]:
+    """A dict's keys, if each is one column."""
+    keys = list(space.keys()) if hasattr(space, "keys") else []
+    return keys if len(keys) == width else []
 
 
 def _minari() -> Any:

@@ -1,66 +1,55 @@
-"""States and actions as text, so that one thing has one name in every form of log."""
+"""The values of states and actions, so that one thing is one value in every form of log."""
 
 import difflib
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
-_PRINTED_FLOAT = re.compile(r"-?[0-9]+(\.[0-9]+([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})")
-_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
-_BRACKETED = re.compile(
-    rf"[(\[] ?((?:{_NUMBER}|True|False)(?:[, ]+(?:{_NUMBER}|True|False))*)[, ]*[)\]]"
-)
+from jaxrl_transfer.core.space import joined, spelling
+
+FEW_LEVELS = 50
+"""Up to this many distinct numbers may be the levels of a category, whatever they are."""
+
+_NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)((?<=\d)[eE][-+]\d{1,2})?")
+_TRUTH = {"true": "True", "false": "False"}
 
 
 def tidy_name(value: object) -> str:
-    """A state or action as text. Stray spaces are not part of it, and 3.0 is 3.
+    """A value as text. Stray spaces are no part of it, 3.0 is 3, and 0.50 is 0.5.
 
     One of several parts, however nested, is named like "(3, winter)".
     """
     if isinstance(value, tuple | list | np.ndarray):
         return joined([_part(part) for part in _leaves(value)])
-    text = " ".join(unicodedata.normalize("NFC", str(value)).split())
-    if bracketed := _BRACKETED.fullmatch(text):
-        return joined([_part(part) for part in bracketed[1].replace(",", " ").split()])
-    return text if _THOUSANDS.fullmatch(text) else _as_whole(text)
+    if isinstance(value, float):
+        return spelling(value)
+    return _tidy_text(str(value))
 
 
-def tidy_column(values: Sequence[object], mark: str) -> list[str]:
-    """`tidy_name` of a column's distinct values, which together show whether 1.000 is 1.
-
-    Args:
-        mark: The file's usual decimal mark.
-    """
-    names = [tidy_name(value) for value in values]
-    marks = f"[.{mark}]"
-    if all(re.fullmatch(rf"-?[0-9]+{marks}[0-9]{{3}}", str(value).strip()) for value in values):
-        return [re.sub(f"{marks}000$", "", name) for name in names]
-    if mark == ",":
-        return [re.sub(r"^(-?[0-9]+),(00?|0{4,})$", r"\1", name) for name in names]
-    return names
+@functools.lru_cache(2**16)  # a state's names come again as next states, and in other logs
+def _tidy_text(given: str) -> str:
+    text = " ".join(unicodedata.normalize("NFC", given).split())
+    if _NUMBER.fullmatch(text):
+        return spelling(float(text))
+    if text[:1] + text[-1:] in ("()", "[]"):
+        parts = [_part(part) for part in re.sub(r"[,()\[\]]", " ", text).split()]
+        # "(0, 5]" is no such list, and neither is "(none)".
+        return joined(parts) if parts and all(map(_NUMBER.fullmatch, parts)) else text
+    return _TRUTH.get(text.casefold(), text)
 
 
-def joined(parts: Sequence[str]) -> str:
-    return parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
+def is_measured(numbers: np.ndarray) -> bool:
+    """Whether these are too many fractions to be the names of anything."""
+    return len(pd.unique(numbers[:100_000])) > FEW_LEVELS and bool((numbers % 1).any())
 
 
-def combine(parts: Sequence[pd.Categorical]) -> pd.Categorical:
-    """[N] one name for each row of several columns of names."""
-    if len(parts) == 1:
-        return parts[0]
-    codes = np.zeros(len(parts[0]), np.int64)
-    for part in parts:
-        codes, distinct = pd.factorize(codes * len(part.categories) + part.codes)
-    example = np.empty(len(distinct), np.int64)
-    example[codes] = np.arange(len(codes))
-    texts = [np.array([*map(_part, x.categories)], object)[x.codes[example]] for x in parts]
-    return coded(codes, [joined(row) for row in zip(*texts, strict=True)])
+def is_category(column: Any) -> bool:
+    return isinstance(column.dtype, pd.CategoricalDtype)
 
 
 def coded(codes: np.ndarray, names: Sequence[str]) -> pd.Categorical:
@@ -69,26 +58,65 @@ def coded(codes: np.ndarray, names: Sequence[str]) -> pd.Categorical:
     return pd.Categorical.from_codes(merged.astype(np.int32)[codes], pd.Index(distinct, object))
 
 
-def name_vectors(vectors: np.ndarray) -> pd.Categorical:
-    """[N] the names of vectors [N, d]."""
-    columns = (pd.factorize(column) for column in vectors.T)
-    return combine([coded(codes, [_part(x) for x in values]) for codes, values in columns])
+def as_names(column: pd.Series) -> pd.Categorical:
+    if is_category(column):
+        return column.array
+    codes, values = pd.factorize(column.to_numpy())
+    return coded(codes, [spelling(value) for value in values.tolist()])
 
 
-def coordinates(names: Sequence[str]) -> np.ndarray | None:
-    """[len(names), d] the numbers that the names spell, if each spells as many."""
-    parts = [name.removeprefix("(").removesuffix(")").split(", ") for name in names]
-    numeric = all(re.fullmatch(_NUMBER, part) for row in parts for part in row)
-    if not numeric or len(set(map(len, parts))) != 1:
+def row_codes(columns: Iterable[Any]) -> np.ndarray:
+    """[N] from 0 in order of appearance, and equal where rows are equal in all these columns."""
+    codes, count = 0, 1
+    for column in columns:
+        own, values = pd.factorize(column)
+        if count * len(values) >= 2**62:
+            codes, distinct = pd.factorize(codes)
+            count = len(distinct)
+        codes, count = codes * len(values) + own.astype(np.int64, copy=False), count * len(values)
+    return codes if count == len(values) else pd.factorize(codes)[0]  # type: ignore[return-value]
+
+
+def examples(codes: np.ndarray) -> np.ndarray:
+    """For each of the codes from 0, the first row that has it."""
+    rows = np.empty(codes.max(initial=-1) + 1, np.int64)
+    rows[codes[::-1]] = np.arange(len(codes))[::-1]
+    return rows
+
+
+def joined_names(frame: pd.DataFrame) -> pd.Categorical:
+    """[N] one name for each row, such as "(3, winter)"."""
+    if frame.shape[1] == 1:
+        return as_names(frame.iloc[:, 0])
+    codes = row_codes(column for _, column in frame.items())
+    texts = [np.asarray(as_names(column)) for _, column in frame.iloc[examples(codes)].items()]
+    return coded(codes, [joined(row) for row in zip(*texts, strict=True)])
+
+
+def split_names(names: pd.Categorical, only_numbers: bool = False) -> list[Any] | None:
+    """The columns behind names such as "(3, winter)"; None unless all have as many parts."""
+    if not all(name[:1] + name[-1:] == "()" for name in names.categories):
         return None
-    numbers = np.array(parts, float)
-    return numbers if (np.abs(numbers) < np.finfo(np.float32).max).all() else None
+    rows = [name[1:-1].split(", ") for name in names.categories]
+    if len(set(map(len, rows))) > 1 or len(rows[0]) == 1:
+        return None
+    columns = []
+    for part in zip(*rows, strict=True):
+        if all(map(_NUMBER.fullmatch, part)):
+            columns.append(pd.to_numeric(np.array(part, float), downcast="integer")[names.codes])
+        elif only_numbers:
+            return None
+        else:
+            columns.append(coded(names.codes, part))
+    return columns
 
 
-def as_written(names: pd.Index) -> np.ndarray:
-    """Names for a result table: integers if they all are, else text."""
-    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names)
-    return np.array(names, np.int64 if whole else object)
+def as_written(names: Iterable[str]) -> np.ndarray:
+    """Names for a result: numbers if they all are, else text."""
+    names = list(names)
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name) for name in names):
+        return np.array(names, np.int64)
+    return np.array(names, float if all(map(_NUMBER.fullmatch, names)) else object)
 
 
 def plain_spelling(name: str) -> str:
@@ -96,37 +124,7 @@ def plain_spelling(name: str) -> str:
     if name.startswith("(") and name.endswith(")"):
         return joined([plain_spelling(part) for part in name[1:-1].split(", ")])
     visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
-    text = _as_whole(tidy_name(visible.replace(",", ".").rstrip(".")))
-    return re.sub(r"^0+(?=[0-9]+$)", "", text).casefold()
-
-
-def natural_order(name: str) -> tuple[Any, ...]:
-    """Sorts 9 before 10, and room 9 before room 10."""
-    if re.fullmatch(r"-?[0-9]{1,18}", name):
-        return 0, int(name), name
-    return 1, re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name.casefold()), name
-
-
-def _as_whole(text: str) -> str:
-    if _PRINTED_FLOAT.fullmatch(text) and (number := Decimal(text)) == number.to_integral_value():
-        return f"{number.to_integral_value():f}" if number else "0"
-    return text
-
-
-def _part(value: object) -> str:
-    text = tidy_name(value)
-    truth = {"true": "1", "false": "0"}.get(text.casefold())
-    return truth or re.sub(r"^(-?[0-9]+)\.$", r"\1", text)  # NumPy prints 1.0 as "1."
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, np.ndarray):
-        yield from value.ravel()
-    elif isinstance(value, tuple | list):
-        for part in value:
-            yield from _leaves(part)
-    else:
-        yield value
+    return re.sub(r"^0+(?=[0-9]+$)", "", tidy_name(visible.rstrip("."))).casefold()
 
 
 def misspelling_of(name: str, known: Iterable[str]) -> str | None:
@@ -135,3 +133,24 @@ def misspelling_of(name: str, known: Iterable[str]) -> str | None:
     digits = re.findall(r"\d+", plain)
     alike = [other for other in spellings if re.findall(r"\d+", other) == digits]
     return next(map(spellings.get, difflib.get_close_matches(plain, alike, 1, 0.65)), None)
+
+
+@functools.lru_cache(2**16)
+def natural_order(name: str) -> tuple[Any, ...]:
+    """Sorts 9 before 10, and room 9 before room 10."""
+    if _NUMBER.fullmatch(name):
+        return 0, float(name), name
+    return 1, re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name.casefold()), name
+
+
+def _part(value: object) -> str:
+    text = tidy_name(value)
+    return {"True": "1", "False": "0"}.get(text, text)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | np.ndarray):
+        for part in value.ravel() if isinstance(value, np.ndarray) else value:
+            yield from _leaves(part)
+    else:
+        yield value

@@ -7,59 +7,61 @@ import numpy as np
 import pandas as pd
 
 from jaxrl_transfer.logs import names
-from jaxrl_transfer.logs.columns import Columns, Expected, checked_columns
 from jaxrl_transfer.logs.episodes import take_order
 from jaxrl_transfer.logs.formats import read_table
-from jaxrl_transfer.logs.table import LogTable, Origin
+from jaxrl_transfer.logs.origin import Origin
+from jaxrl_transfer.logs.roles import Columns, Expected
 from jaxrl_transfer.logs.weights import ROUNDING
 
 
 class PolicyTable(NamedTuple):
-    """N checked rows. The probabilities of each state and step add up to 1."""
+    """N checked rows. Those of one `place`, a state at a step, have chances that add up to 1."""
 
     origin: Origin
-    state: pd.Categorical
+    states: pd.DataFrame
     action: pd.Categorical
     step: np.ndarray | None
+    place: np.ndarray
     probability: np.ndarray
 
 
 def read_policy(policy: Any, horizon: int | None, columns: Columns | None = None) -> PolicyTable:
     """From any form that a log may take. With no horizon, it cannot depend on the step."""
-    table = read_table(policy, Expected(checked_columns(columns), is_policy=True))
-    origin, state, action = table.origin, _take(table, "state"), _take(table, "action")
+    table = read_table(policy, Expected.of(columns, is_policy=True))
+    origin, states = table.origin, table.take_frame("state").apply(_unquoted)
+    action = _unquoted(pd.Series(names.joined_names(table.take_frame("action")))).array
     step = take_order(table)[0]
     if step is None and table.has("step"):
         raise origin.error(0, "step", "a policy's steps are whole numbers, from 0")
     if step is not None and horizon is None:
-        if (other := step != step[0]).any():
-            reason = "with a discount, a policy cannot depend on the step"
-            raise origin.error(other.argmax(), "step", reason)
+        origin.refuse(
+            step != step[0], "step", "with a discount, a policy cannot depend on the step"
+        )
         step = None
     if step is not None:
         step = step - (step.min() == 1 and step.max() == horizon)
-        if (late := step >= horizon).any():
-            raise origin.error(late.argmax(), "step", f"past the horizon of {horizon}")
-
-    place = pd.factorize(state.codes.astype(np.int64) << 31 | (0 if step is None else step))[0]
-    if table.has("probability"):
-        chance = table.take_numbers("probability")
-        if (negative := chance < 0).any():
-            raise origin.error(negative.argmax(), "probability", "it is negative")
+        origin.refuse(step >= horizon, "step", f"past the horizon of {horizon}")
+    place = names.row_codes([*(x for _, x in states.items()), *[step] * (step is not None)])
+    if is_random := table.has("probability"):
+        chance = table.take("probability").numbers()
+        origin.refuse(chance < 0, "probability", "it is negative")
     else:  # a row may be repeated, but not contradicted
         chance = 1.0 * ~pd.Index(place * len(action.categories) + action.codes).duplicated()
     totals = np.bincount(place, chance)[place]
-    if (off := np.abs(totals - 1) > ROUNDING).any():
-        row = int(off.argmax())
-        if table.has("probability"):
-            reason = f"those of {state[row]!r} add up to {totals[row]:.4g}, not 1"
-            raise origin.error(row, "probability", reason)
-        reason = f"{state[row]!r} has several actions. Add a column 'step' or 'probability'"
-        raise origin.error(row, "action", reason)
-    return PolicyTable(origin, state, action, step, chance / totals)
+
+    def reason(row: int) -> str:
+        state = names.joined_names(states.iloc[[row]])[0]
+        if is_random:
+            return f"those of {state!r} add up to {totals[row]:.4g}, not 1"
+        return f"{state!r} has several actions. Add a column 'step' or 'probability'"
+
+    origin.refuse(np.abs(totals - 1) > ROUNDING, "probability" if is_random else "action", reason)
+    return PolicyTable(origin, states, action, step, place, chance / totals)
 
 
-def _take(table: LogTable, role: str) -> pd.Categorical:
-    """Names, less the quote that keeps a spreadsheet from running one such as =1+1."""
-    cells = names.combine([table.take_names(part) for part in table.parts(role)])
-    return names.coded(cells.codes, [re.sub(r"^'(?=[=+\-@])", "", x) for x in cells.categories])
+def _unquoted(column: pd.Series) -> pd.Series:
+    """Without the quote that keeps a spreadsheet from running a name such as =1+1."""
+    if not names.is_category(column):
+        return column
+    plain = [re.sub(r"^'(?=[=+\-@])", "", name) for name in column.cat.categories]
+    return pd.Series(names.coded(column.cat.codes.to_numpy(), plain))

@@ -1,8 +1,7 @@
-"""Logs as the numbered rows that learners take."""
+"""Logs as the rows that learners take, and what a learner must be able to refuse in them."""
 
-import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -10,34 +9,72 @@ import pandas as pd
 
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
-from jaxrl_transfer.logs.joining import source_groups
+from jaxrl_transfer.core.protocols import Learner
+from jaxrl_transfer.core.space import Space
+from jaxrl_transfer.logs.last_rows import check_unfinished
 from jaxrl_transfer.logs.log import Log
-from jaxrl_transfer.logs.names import tidy_name
+from jaxrl_transfer.logs.matching import codes_in
+from jaxrl_transfer.logs.names import examples
 from jaxrl_transfer.ops.moments import group_moments
 
 MOST_PADDED_ROWS = 200_000_000
+FREE_SOURCES, FREE_ROOM = 8, 1_000_000
+"""Sources may take this many times the room of their rows, and so many entries more."""
+
+
+class LogFacts(NamedTuple):
+    """What merging a log's rows would hide.
+
+    Attributes:
+        rewards: The least and the greatest.
+        flaw: Why the rows may not be a fair sample of one task's visits, and the remedy.
+    """
+
+    name: str
+    rewards: tuple[float, float]
+    flaw: str | None
+
+    @classmethod
+    def of(cls, log: Log, is_joined: bool) -> Self:
+        rewards = [part.reward for part in log.parts]
+        extremes = float(min(x.min() for x in rewards)), float(max(x.max() for x in rewards))
+        has_stops = log.terminated.any() or {"done", "not_done"} & set(log.origin.headers)
+        flaws = {
+            "its rows are weighted, and may be averages. Give one row for each visit": log.weight
+            is not None,
+            "its endings are inferred. Add a column 'terminated'": has_stops
+            and not log.has_stated_endings
+            and not log.is_single_decisions,
+            "an episode's last row counts only if it terminated, which overstates endings. "
+            "Add a column 'next_state'": log.terminated.any() and log.unfinished is not None,
+            "it is one of many short logs beside a long one, and would be joined with others of "
+            "another task. Give fewer logs": is_joined,
+        }
+        return cls(log.origin.name, extremes, next((x for x in flaws if flaws[x]), None))
+
+    def check(self, learner: Learner, spec: Spec) -> None:
+        learner.check_rewards(spec, self.rewards, self.name)
+        if self.flaw and learner.needs_fair_samples:
+            raise UserError(f"{self.name} cannot support a guarantee: {self.flaw}.")
 
 
 def to_rows(
-    logs: Sequence[Log],
-    spec: Spec,
-    states: Sequence[Any] | None = None,
-    actions: Sequence[Any] | None = None,
-) -> Transitions:
+    logs: Sequence[Log], spec: Spec, states: Space | None = None, actions: Space | None = None
+) -> tuple[Transitions, list[LogFacts]]:
     """Rows [M, N] on the host for a task, with equal transitions merged if it is finite.
 
-    Each log is a source, unless `source_groups` joins short ones.
+    Each log is a source, unless `_source_groups` joins short ones.
 
     Args:
-        states, actions: Names, in the order of the task's numbers. Without them, the logs must
-            hold those numbers.
+        states, actions: As the logs name them. By default, by the task's own numbers.
     """
     # A stationary task can use a log of longer episodes, though not their step numbers.
     with_steps = all(log.step is not None and log.step.max() < spec.horizon for log in logs)
-    numbers = Numbers(spec, states, actions)
-    parts = [with_whole_weights(numbers.rows(log, with_steps)) for log in logs]
-    sizes = np.array([len(part.weight) for part in parts])
-    parts = [_joined([parts[at] for at in group]) for group in source_groups(sizes, sizes.max())]
+    spaces = states or spec.states, actions or spec.actions
+    parts = [_rows(log, spec, *spaces, with_steps or spec.by_stage) for log in logs]
+    groups = _source_groups(np.array([len(part.weight) for part in parts]))
+    joined = {at for group in groups if len(group) > 1 for at in group}
+    parts = [_joined([parts[at] for at in group]) for group in groups]
     length = max(len(part.weight) for part in parts)
     if len(parts) * length > MOST_PADDED_ROWS:
         raise UserError(
@@ -51,102 +88,59 @@ def to_rows(
             row[: len(column)] = column
         return padded
 
-    return jax.tree.map(stacked, *parts)
+    facts = [LogFacts.of(log, at in joined) for at, log in enumerate(logs)]
+    return jax.tree.map(stacked, *parts), facts
+
+
+def _rows(log: Log, spec: Spec, states: Space, actions: Space, with_steps: bool) -> Transitions:
+    """One log's rows [N]."""
+    parts, cut = [log], log.unfinished
+    if spec.by_stage:
+        if log.step is None:
+            raise UserError(f"{log.origin.name} needs a column 'step': this task differs by stage.")
+        log.origin.refuse(log.step >= spec.horizon, "step", f"past the horizon of {spec.horizon}")
+        ends = np.asarray(cut is not None and cut.step == spec.horizon - 1)
+        if cut and ends.any():  # they need no next state
+            parts.append(cut.select(ends))
+            cut = None if ends.all() else cut.select(~ends)
+    if cut and not cut.has_stated_endings:
+        check_unfinished(log.replace(unfinished=cut), strictly=True)
+
+    def unmerged(log: Log) -> Transitions:
+        obs, next_obs = (
+            codes_in(states, (log.origin, role, getattr(log, f"{role}s")))
+            .astype(np.int32 if spec.num_states else np.float32)
+            .reshape(len(log), *spec.obs_shape)
+            for role in ("state", "next_state")
+        )
+        action = codes_in(actions, (log.origin, "action", log.actions)).astype(np.int32)
+        step = log.step.astype(np.int32) if with_steps else None  # type: ignore[union-attr]
+        weight = np.ones(len(log), np.int32) if log.weight is None else log.weight
+        fields: Any = obs, action, log.reward, next_obs, log.terminated, step, weight
+        return Transitions(*fields, np.zeros(len(log), np.float32))  # type: ignore[arg-type,call-arg]
+
+    rows = _joined([unmerged(part) for part in parts])
+    rows = _merged(rows) if spec.num_states else rows
+    # Rounded so that no run of rows gains or loses a visit.
+    weight = np.diff(np.rint(np.cumsum(rows.weight)), prepend=0).astype(np.int32)
+    return rows.replace(weight=weight, reward=rows.reward.astype(np.float32))
 
 
 def _joined(parts: Sequence[Any]) -> Transitions:
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: np.concatenate(x), *parts)
 
 
-def with_whole_weights(rows: Any) -> Transitions:
-    """Rows [N] with integer weights, rounded so that no run of rows gains or loses a visit."""
-    whole = np.diff(np.rint(np.cumsum(rows.weight)), prepend=0)
-    return rows.replace(weight=whole.astype(np.int32))
+def _source_groups(sizes: np.ndarray) -> list[np.ndarray]:
+    """The logs that make up each source, given each one's rows.
 
-
-class Numbers:
-    """A task's number for each name that logs may use."""
-
-    def __init__(
-        self, spec: Spec, states: Sequence[Any] | None, actions: Sequence[Any] | None
-    ) -> None:
-        self.spec, self.sizes = spec, {"state": spec.num_states or 0, "action": spec.num_actions}
-        listed = {"state": states if spec.num_states else None, "action": actions}
-        self.listed = {
-            kind: name_index(names, self.sizes[kind], f"{kind}s")
-            for kind, names in listed.items()
-            if names is not None
-        }
-
-    def rows(self, log: Log, with_steps: bool) -> Transitions:
-        """One log's rows [N] on the host, whose weights may be fractions."""
-        spec = self.spec
-        log = _fitted(log, spec)
-        rows = self._unmerged(log, with_steps or spec.by_stage)
-        if spec.by_stage and (cut := log.unfinished) and cut.step is not None:
-            # At the last step of the horizon, a row needs no next state.
-            last = self._unmerged(cut.select(cut.step == spec.horizon - 1), True)
-            rows = _joined([rows, last])
-        return _merged(rows) if spec.num_states else rows
-
-    def _unmerged(self, log: Log, with_steps: bool) -> Transitions:
-        if self.spec.num_states:
-            obs, next_obs = self._numbered(log, "state"), self._numbered(log, "next_state")
-        else:
-            obs, next_obs = (
-                np.reshape(x, (-1, *self.spec.obs_shape)) for x in (log.state, log.next_state)
-            )
-        action, step = self._numbered(log, "action"), log.step if with_steps else None
-        weight = np.ones(len(log), np.int32) if log.weight is None else log.weight
-        fields: Any = obs, action, log.reward, next_obs, log.terminated, step, weight
-        return Transitions(*fields, np.zeros(len(log), np.float32))  # type: ignore[arg-type,call-arg]
-
-    def _numbered(self, log: Log, column: str) -> np.ndarray:
-        cells: pd.Categorical = getattr(log, column)
-        kind = column.removeprefix("next_")
-        size = self.sizes[kind]
-        if (known := self.listed.get(kind)) is None:
-            known = {x: int(x) for x in cells.categories if re.fullmatch("[0-9]{1,18}", x)}
-            hint = (
-                f"whose {kind}s are 0 to {size - 1}. Names must be listed, in order, as `{kind}s`"
-            )
-        else:
-            hint = f"as it is not among the listed `{kind}s`"
-        numbers = np.array([min(known.get(x, size), size) for x in cells.categories], np.int32)
-        numbers = numbers[cells.codes]
-        if (outside := numbers == size).any():
-            row = outside.argmax()
-            raise log.origin.error(row, column, f"{cells[row]!r} is outside the task, {hint}")
-        return numbers
-
-
-def _fitted(log: Log, spec: Spec) -> Log:
-    """With the kind of state that the task has."""
-    if spec.num_states:
-        log = log.with_names()
-    else:
-        log, size = log.with_vectors(), int(np.prod(spec.obs_shape))
-        if (width := log.state.shape[1] if log.has_vectors else None) != size:
-            has = f"state_0 to state_{width - 1}" if width else "named states"
-            raise UserError(
-                f"{log.origin.name} has {has}, but this task needs state_0 to state_{size - 1}."
-            )
-    if spec.by_stage:
-        if log.step is None:
-            raise UserError(f"{log.origin.name} needs a column 'step': this task differs by stage.")
-        if (late := log.step >= spec.horizon).any():
-            raise log.origin.error(late.argmax(), "step", f"past the horizon of {spec.horizon}")
-    return log
-
-
-def name_index(names: Sequence[Any], size: int, kind: str) -> dict[str, int]:
-    """The number of each name, which must be one for each of the task's states or actions."""
-    index = {tidy_name(name): number for number, name in enumerate(names)}
-    if len(index) != size or len(names) != size:
-        raise UserError(
-            f"`{kind}` must list {size} different names; it has {len(index)} in {len(names)}."
-        )
-    return index
+    Every source has room for the longest log, so one long log would multiply many short ones. Where
+    that happens, the longest logs stay apart and the rest are joined.
+    """
+    most = max((FREE_SOURCES * sizes.sum() + FREE_ROOM) // sizes.max(), FREE_SOURCES)
+    if len(sizes) <= most:
+        return list(np.arange(len(sizes))[:, None])
+    order = np.argsort(-sizes, kind="stable")
+    return [*order[: most // 2, None], *np.array_split(np.sort(order[most // 2 :]), most // 2)]
 
 
 def _merged(rows: Any) -> Transitions:
@@ -158,12 +152,10 @@ def _merged(rows: Any) -> Transitions:
             if int(group.max()) * span >= 2**62:
                 group = pd.factorize(group, sort=True)[0]
             group = group * span + key
-    group, distinct = pd.factorize(group, sort=True)
-    member = np.empty(len(distinct), np.int64)
-    member[group] = np.arange(len(group))
+    group = pd.factorize(group, sort=True)[0]
+    member = examples(group)
     weight, mean, variance = group_moments(
         rows.weight, rows.reward, 0.0, lambda x: np.bincount(group, x), lambda x: x[group]
     )
-    return jax.tree.map(lambda column: column[member], rows).replace(
-        weight=weight, reward=mean.astype(np.float32), reward_variance=variance.astype(np.float32)
-    )
+    merged = jax.tree.map(lambda column: column[member], rows)
+    return merged.replace(weight=weight, reward=mean, reward_variance=variance.astype(np.float32))

@@ -16,11 +16,12 @@ from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
 from jaxrl_transfer.core.pytree import setting, static
 from jaxrl_transfer.core.runtime import program
+from jaxrl_transfer.core.space import Space
 from jaxrl_transfer.core.tables import csv_bytes
-from jaxrl_transfer.logs.columns import checked_columns
-from jaxrl_transfer.logs.log import Log, read_log
-from jaxrl_transfer.logs.rows import to_rows
-from jaxrl_transfer.logs.vetting import LogFacts
+from jaxrl_transfer.logs.log import Log
+from jaxrl_transfer.logs.reading import read_logs
+from jaxrl_transfer.logs.roles import Expected
+from jaxrl_transfer.logs.rows import LogFacts, to_rows
 from jaxrl_transfer.loop.run import Run
 
 MOST_SAVED_ROWS = 100_000_000
@@ -65,16 +66,26 @@ class LogSource(Source):
     )
 
     def validate(self) -> None:
-        checked_columns(self.columns)
+        Expected.of(self.columns)
         if not self.logs:
             raise UserError("logs must list at least one log.")
 
     def load(self, task: Task) -> StoredRows:
         spec = jax.eval_shape(lambda task: task.build(jax.random.key(0))[0].spec, task)
-        logs = [read_log(log, self.columns) for log in self.logs]
+        states = _listed(self.states if spec.num_states else None, spec.num_states, "states")
+        actions = _listed(self.actions, spec.num_actions, "actions")
+        logs = read_logs(self.logs, self.columns, spec.horizon, spec.by_stage)
+        rows, facts = to_rows(logs, spec, states, actions)
         # Without its folder, so that a stored sweep may be moved with its logs.
-        facts = tuple(LogFacts.of(x)._replace(name=Path(x.origin.name).name) for x in logs)
-        return StoredRows(to_rows(logs, spec, self.states, self.actions), facts)
+        return StoredRows(rows, tuple(x._replace(name=Path(x.name).name) for x in facts))
+
+
+def _listed(names: tuple[str | int, ...] | None, size: int | None, kind: str) -> Space | None:
+    if names is not None and not len(set(names)) == len(names) == size:
+        raise UserError(
+            f"`{kind}` must list {size} different names; it has {len(set(names))} in {len(names)}."
+        )
+    return None if names is None else Space.of(list(names))
 
 
 def collect_logs(task: Task, source: Source, seed: int = 0) -> list[pd.DataFrame]:

@@ -7,16 +7,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxrl_transfer.logs.log import read_log
+    from jaxrl_transfer.logs.reading import read_log
     from jaxrl_transfer.logs.source import collect_logs, save_log
-    from jaxrl_transfer.offline.comparison import shift
-    from jaxrl_transfer.offline.fitting import Evaluation, Fit, evaluate, fit
+    from jaxrl_transfer.offline.compare.comparison import shift
+    from jaxrl_transfer.offline.decide.fitting import Evaluation, Fit, evaluate, fit
 
 __all__ = ["Evaluation", "Fit", "collect_logs", "evaluate", "fit", "read_log", "save_log", "shift"]
 
-_HOMES = dict.fromkeys(["Evaluation", "Fit", "evaluate", "fit"], "offline.fitting")
+_HOMES = dict.fromkeys(["Evaluation", "Fit", "evaluate", "fit"], "offline.decide.fitting")
 _HOMES |= dict.fromkeys(["collect_logs", "save_log"], "logs.source")
-_HOMES |= {"read_log": "logs.log", "shift": "offline.comparison"}
+_HOMES |= {"read_log": "logs.reading", "shift": "offline.compare.comparison"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from jaxrl_transfer.report import numbers
+from jaxrl_transfer.core import numbers
 from jaxrl_transfer.report.statistics import format_value, short_key
 
 _HEADINGS = {"iqm": "IQM", "improvement": "P(improvement)"}

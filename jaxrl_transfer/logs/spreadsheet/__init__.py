@@ -1,0 +1,1 @@
+"""Cells as people and spreadsheets write them: separators, titles, decimal marks and dates."""

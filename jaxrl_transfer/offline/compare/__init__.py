@@ -1,0 +1,1 @@
+"""`shift`: what differs between a target and each of its sources."""

@@ -1,0 +1,1 @@
+"""The words, pictures and pages of `shift`, `fit` and `evaluate`."""
