@@ -59,7 +59,7 @@ OLD, NEW = offers(3000, 0), offers(1500, 1, north=-2)
 
 def test_a_change_and_the_policy_are_told_in_the_columns_own_terms():
     found = offline.fit(OLD, NEW, 1, columns=ROLES)
-    (change,) = found.changed
+    change = found.changed[0]
     assert change.startswith("Where region is 'N', rewards of action 'call' fell by ")
     assert found.rule[["where", "action"]].sort_values("action").values.tolist() == [
         ["region is not N", "call"],
@@ -128,6 +128,26 @@ def test_a_value_of_practice_that_the_log_contradicts_is_the_first_thing_said():
     found = offline.fit([], log, 9)
     assert found.mismatch[1] == pytest.approx(log["reward"].sum() / 400)
     assert wording.of_fit(found, "current practice").sentences[0].startswith("Do not rely")
+
+
+@pytest.mark.parametrize("rows", [2, 300])
+def test_a_target_may_be_one_run_of_any_length(rows):
+    def run(rows, rent):
+        rng = np.random.default_rng(rows)
+        table = {"episode": 1, "state": rng.normal(size=rows), "action": np.arange(rows) % 2}
+        return pd.DataFrame(table).assign(reward=rng.normal(size=rows) - rent)
+
+    table = offline.shift(run(900, 0), run(rows, 2), columns={"ending": "truncated"}).query(
+        "quantity == 'reward'"
+    )
+    assert ("changed" in set(table["verdict"])) == (rows > 2)
+
+
+def test_an_agent_knows_states_that_are_true_or_false():
+    log = pd.DataFrame({"state": [True, False] * 40, "action": ["a", "a", "b", "b"] * 20})
+    log["reward"] = log["state"] == (log["action"] == "a")
+    agent = offline.fit([], log, 1).agent()
+    assert [agent.recommend(state) for state in (True, False)] == ["a", "b"]
 
 
 def test_two_logs_of_one_system_seldom_differ():

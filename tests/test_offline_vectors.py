@@ -67,7 +67,7 @@ def test_fit_and_evaluate_hold_the_true_values(tmp_path):
         return np.where(state[:, 0] > 20, "open", "shut")
 
     found, best, now = offline.fit(OLD, NEW, H, columns=ROLES), worth(thermostat), worth(toss)
-    clear = found.policy[(found.policy["heat"] - 20).abs() > 1]
+    clear = found.policy.query("abs(heat - 20) > 1 and step < @H - 1")  # the last moves nothing
     assert (clear["action"] == thermostat(clear[["heat"]].to_numpy(), None)).mean() > 0.95
     assert found.interval[0] < best < found.interval[1]
     assert found.gain_interval[0] < best - now < found.gain_interval[1]

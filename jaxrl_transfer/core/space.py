@@ -42,7 +42,8 @@ class Column:
             return number if self.levels is None else int(self.nearest(np.array([number]))[0])
         if isinstance(self.levels, range):
             return self.levels.index(int(value) if value == int(value) else -math.inf)  # type: ignore[arg-type]
-        return self._places[value if value in self._places else spelling(value)]
+        name = str(value) if isinstance(value, bool) else spelling(value)
+        return self._places[value if value in self._places else name]
 
     def nearest(self, values: np.ndarray) -> np.ndarray:
         """[N] the place of the grid's level that is nearest to each value."""

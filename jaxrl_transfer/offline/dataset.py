@@ -19,6 +19,18 @@ MOST_SOURCES, MOST_ACTIONS, MOST_COLUMNS, MOST_PAIRS = 1000, 1000, 200, 100_000_
 MOST_IDS = 100_000
 
 
+FEWEST_EPISODES, BLOCKS = 10, 40
+"""With fewer episodes, runs of rows take their place: residuals are uncorrelated within one too."""
+
+
+def independent_units(episode: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """[N] from 0, each row's episode or run of rows."""
+    unit = pd.factorize(episode)[0]
+    if unit.max() + 1 >= FEWEST_EPISODES:
+        return unit
+    return pd.factorize(np.lexsort([step, unit]).argsort() * BLOCKS // len(unit))[0]
+
+
 def read_together(
     target: Any, sources: Any, columns: Columns | None, steps: int | None, by_step: bool = False
 ) -> list[Log]:

@@ -103,7 +103,7 @@ def _of_quantities(regions: Regions) -> pd.DataFrame:
     ]
     found = []
     for action, name in enumerate(as_written(data.actions)):
-        for quantity, part in tests.groupby("quantity", sort=False):
+        for quantity, part in [*tests.groupby("quantity", sort=False)] or [("reward", tests)]:
             own = part[part["action"] == (action if len(data.actions) > 1 else -1)]
             row = {"action": name, "quantity": quantity}
             row |= {"source_count": int(counts[0][action]), "target_count": int(counts[1][action])}

@@ -16,7 +16,7 @@ from scipy import special
 from jaxrl_transfer.core.numbers import number
 from jaxrl_transfer.learners.columns.features import Features
 from jaxrl_transfer.learners.columns.smoothers import Design, Regression, Rows
-from jaxrl_transfer.offline.dataset import Dataset, whole_log
+from jaxrl_transfer.offline.dataset import Dataset, independent_units, whole_log
 from jaxrl_transfer.offline.progress import Tell
 
 QUANTILES, MOST_LEVELS, MOST_NEXT_LEVELS = 4, 100, 30
@@ -73,8 +73,10 @@ class Regions:
         self.design = Design.of(features, data.cells, visits, len(data.actions))
         episodes = [whole_log(log, "episode") for log in self.logs]
         units = [
-            np.arange(len(x.state)) if ids is None else ids
-            for x, ids in zip(parts, episodes, strict=True)
+            np.arange(len(x.state))
+            if ids is None
+            else independent_units(ids, whole_log(log, "step"))
+            for x, ids, log in zip(parts, episodes, self.logs, strict=True)
         ]
         self.unit = pd.factorize(np.append(units[0], -1 - units[1].astype(np.int64)))[0]
         # A row that counts many visits, outside any episode, is that many independent ones.

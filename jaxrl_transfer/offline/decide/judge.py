@@ -14,15 +14,12 @@ from scipy import special
 
 from jaxrl_transfer.learners.columns.smoothers import Coverage, Design, Regression, Rows
 from jaxrl_transfer.learners.columns.sweeps import fixed_point
-from jaxrl_transfer.offline.dataset import whole_log
+from jaxrl_transfer.offline.dataset import FEWEST_EPISODES, independent_units, whole_log
 from jaxrl_transfer.offline.decide.question import Problem
 
 LEVEL = 0.95
 FOLDS, LARGE_FOLDS, LARGE = 5, 2, 100_000
 """A target with more rows than the last gains nothing from more folds than two."""
-
-FEWEST_EPISODES, BLOCKS = 10, 40
-"""With fewer episodes, runs of rows take their place: residuals are uncorrelated within one too."""
 
 DRAWS = 24
 
@@ -165,8 +162,9 @@ class Judge:
         numbers = self.problem.cells[: self.problem.judged, self.problem.logs.is_number]
         spread = numbers[rows.state].std(0) + 1e-300
         for step in range(1 if self.span.is_stationary else self.span.steps):
-            weights, _, later = self._flow(mass, policy(step))
+            weights, _, later = self._flow(mass, chances := policy(step))
             met = np.bincount(rows.state, weights.sum(0), len(mass))
+            mass = mass * (chances @ np.append(self.coverage.counts.any(0), True))
             apart = (mass / (mass.sum() or 1) - met / (met.sum() or 1)) @ numbers
             found.append(np.abs(apart / spread).max(initial=0))
             mass = later
@@ -183,10 +181,10 @@ class Judge:
         rng, rows, first = np.random.default_rng(0), problem.logs.target, problem.first
         episode = whole_log(problem.data.logs[0], "episode")
         folds = FOLDS if len(rows.state) <= LARGE else LARGE_FOLDS
-        unit = np.arange(len(rows.state)) if episode is None else pd.factorize(episode)[0]
-        if episode is not None and unit.max() + 1 < FEWEST_EPISODES:
-            place = np.lexsort([problem.steps[0], unit]).argsort()
-            unit, first = pd.factorize(place * BLOCKS // len(place))[0], None
+        unit = np.arange(len(rows.state))
+        if episode is not None:
+            unit = independent_units(episode, problem.steps[0])
+            first = first if len(pd.unique(episode)) >= FEWEST_EPISODES else None
         order = rng.permutation(unit.max() + 1)
         if episode is None:  # so that a pair with two rows is never left with none
             order = np.lexsort([order, rows.action, rows.state]).argsort()

@@ -109,10 +109,10 @@ def judged(
     tables = fields["_tables"] = Tables(judge, own, baseline or judge.as_now, value.mean)
     fields["no_data"], fields["source_only"], fields["unlisted"] = tables.shares()
     reach = problem.span.least, problem.span.most
-    if not problem.data.is_table:  # beyond the rows the features level off, but the task may not
-        unseen = (fields["no_data"] + fields["source_only"]) * problem.span.steps
-        value = value._replace(unsettled=value.unsettled + unseen**2 * np.mean(tables.noise**2))
-        reach = reach if unseen <= MOST_UNSEEN * problem.span.steps else (-np.inf, np.inf)
+    excess = (fields["no_data"] + fields["source_only"] - MOST_UNSEEN) * tables.visits[0].sum()
+    if excess > 0 and not problem.data.is_table:  # the features level off, but the task may not
+        value = value._replace(unsettled=value.unsettled + excess**2 * np.mean(tables.noise**2))
+        reach = -np.inf, np.inf
     fields["value"], fields["interval"] = _within(value, reach)
     fields["baseline"], fields["baseline_interval"] = _within(other, reach)
     fields["gain"], fields["gain_interval"] = _within(value - other, (-np.inf, np.inf))
