@@ -3,6 +3,9 @@
 import numpy as np
 import pandas as pd
 from sklearn.ensemble import HistGradientBoostingRegressor
+from threadpoolctl import threadpool_limits
+
+threadpool_limits(1)  # on logs this small, threads only wait for each other
 
 SETTINGS = {"max_iter": 40, "learning_rate": 0.15, "max_depth": 4, "min_samples_leaf": 20}
 
