@@ -23,7 +23,11 @@ def learner_settings(name: str, table: dict[str, Any]) -> dict[str, Any]:
 
 
 def learner_state(name: str | None, stored: StoredState) -> StoredState:
-    return stored
+    """`adaptive` keeps its counts and its policy. Its posterior was of another model."""
+    if name != "adaptive":
+        return stored
+    cache = ".beliefs", ".values"
+    return StoredState({key: x for key, x in stored.arrays.items() if not key.startswith(cache)})
 
 
 def _space(stored: Any) -> Space:

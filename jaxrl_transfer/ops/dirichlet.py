@@ -32,7 +32,8 @@ class LumpedDynamics(Dynamics):
         scattered: [T, A, S] probability that is spread over the outcomes as `landing` [S + 1] is.
         focused: [T, A, S] probability that goes to `outcome`, where S stands for termination.
         staying: [T, A, S] probability of staying in the same state.
-        drift: [T, A, S] multiples of `direction` [T, S], a signed change in the probabilities.
+        drift: [T, N, A, S] multiples of `directions` [T, N, S], which are signed changes in the
+            probabilities. They never take a pair beyond the best or the worst outcome.
     """
 
     scattered: Array
@@ -41,7 +42,7 @@ class LumpedDynamics(Dynamics):
     outcome: Array | None = None
     staying: Array | None = None
     drift: Array | None = None
-    direction: Array | None = None
+    directions: Array | None = None
 
     @property
     def lump_ended(self) -> Array:
@@ -60,8 +61,11 @@ class LumpedDynamics(Dynamics):
             expected += at_stage(self.focused, h) * jnp.where(outcome < len(values), chosen, 0)
         if self.staying is not None:
             expected += at_stage(self.staying, h) * values
-        if self.drift is not None and self.direction is not None:
-            expected += at_stage(self.drift, h) * (at_stage(self.direction, h) * values).sum()
+        if self.drift is not None and self.directions is not None:
+            along = (at_stage(self.directions, h) * values).sum(1)
+            expected += sum(x * y for x, y in zip(along, at_stage(self.drift, h), strict=True))
+            ending = jnp.where(self.landing[-1] > 0, 0, values[0])
+            expected = expected.clip(values.min(initial=ending), values.max(initial=ending))
         return expected
 
 

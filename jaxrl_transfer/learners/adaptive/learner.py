@@ -12,7 +12,8 @@ from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_
 from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
 from jaxrl_transfer.ops.device.lanes import when
 from jaxrl_transfer.ops.dirichlet import create_model
-from jaxrl_transfer.ops.mixture.posterior import Mixture, next_values
+from jaxrl_transfer.ops.mixture.posterior import Mixture
+from jaxrl_transfer.ops.mixture.tuning import Tuning
 from jaxrl_transfer.ops.planning import Plan
 
 SURE = 0.95
@@ -20,19 +21,13 @@ SURE = 0.95
 
 
 class AdaptiveState(TabularState):
-    """Attributes:
-    beliefs: The posterior behind the policy, less the counts.
-    values: [T, S] the next values of the last plan.
-    """
+    """`beliefs` is the posterior behind the policy, less the counts."""
 
     beliefs: Mixture
-    values: Array
 
     @classmethod
-    def of(cls, state: TabularState, posterior: Mixture, plan: Plan) -> "AdaptiveState":
-        beliefs = posterior.replace(model=None)
-        values = next_values(plan, state.spec.table_shape[0])
-        return cls(state.spec, state.model, state.starts, plan.policy, beliefs, values)
+    def of(cls, state: TabularState, posterior: Mixture, policy: Array) -> "AdaptiveState":
+        return cls(state.spec, state.model, state.starts, policy, posterior.replace(model=None))
 
     @property
     def posterior(self) -> Mixture:
@@ -43,7 +38,7 @@ class Adaptive(TabularLearner):
     """Uses each source as far as the target's data agrees with it. Needs no tuning."""
 
     heeds_allowed = True
-    cache = ".beliefs", ".values"
+    cache = (".beliefs",)
 
     optimism: float = setting(0.1, doc="Multiplies what a check of a pair is worth.", above=0)
     patience: float = setting(
@@ -55,37 +50,35 @@ class Adaptive(TabularLearner):
     def is_unit_free(self) -> bool:
         return True
 
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning()
+
     def init(self, key: Array, spec: Spec, sources: Transitions) -> AdaptiveState:
         state = TabularState.create(key, spec, create_model(spec, self._heeded(sources)))
-        posterior = Mixture.unfitted(state.model, spec)
         plan = greedy_plan(Counts.pooled(state.model, jnp.ones(len(state.model.visits))), spec)
         policy = jnp.where(state.model.visits.any((0, 3)), plan.policy, state.policy)
-        return AdaptiveState.of(state, posterior, plan._replace(policy=policy))
+        return AdaptiveState.of(state, Mixture.unfitted(state.model, spec, self.tuning), policy)
 
     def rebuild(self, key: Array, state: TabularState, rows: Transitions | None) -> AdaptiveState:
         """A state whose posterior is fitted afresh to these counts. The policy is kept."""
-        posterior = Mixture.of(state.model, state.spec)
-        plan = posterior.plan(state.spec.horizon, state.spec.allowed)
-        return AdaptiveState.of(state, posterior, plan._replace(policy=state.policy))
+        return AdaptiveState.of(state, Mixture.of(state.model, state.spec), state.policy)
 
     def update(self, key: Array, state: AdaptiveState, episode: Transitions) -> AdaptiveState:
-        hypotheses = state.posterior.hypotheses_after(episode)
         state = state.observe(episode)
-        posterior = state.posterior.replace(hypotheses=hypotheses)
+        posterior = state.posterior.after(episode)
         due = _is_round(state.starts.sum()) | posterior.prior.is_outgrown(state.model)
 
         def refit() -> Mixture:
-            return posterior.refitted(state.values).replace(model=None)
+            return posterior.refitted(state.spec).replace(model=None)
 
         posterior = when(due, refit, posterior.replace(model=None)).replace(model=state.model)
         posterior = posterior.weighed()
 
-        def explored(model: EmpiricalModel) -> tuple[Array, Array]:
-            plan = self._explore(key, state, posterior.replace(model=model))
-            return plan.policy, next_values(plan, len(state.values))
+        def explored(model: EmpiricalModel) -> Array:
+            return self._explore(key, state, posterior.replace(model=model)).policy
 
-        policy, values = state.model.narrowed(explored)
-        return state.replace(policy=policy, beliefs=posterior.replace(model=None), values=values)
+        return AdaptiveState.of(state, posterior, state.model.narrowed(explored))
 
     def update_many(self, key: Array, state: AdaptiveState, rows: Transitions) -> AdaptiveState:
         fitted = self.rebuild(key, state.observe_many(rows), None)  # an update only nudges a prior
@@ -94,7 +87,7 @@ class Adaptive(TabularLearner):
     def add_sources(self, state: AdaptiveState, sources: Transitions) -> AdaptiveState:
         sources, prior = self._heeded(sources), state.beliefs.prior
         many = sources.weight.sum(dtype=float) > 0.1 * state.model.visits[1:].sum(dtype=float)
-        beliefs = state.beliefs.replace(prior=prior.outdated_if(many))
+        beliefs = state.beliefs.replace(prior=prior.replace(extent=jnp.where(many, -1, prior.extent)))
         return state.replace(model=state.model.add_sources(sources), beliefs=beliefs)
 
     def _heeded(self, sources: Transitions) -> Transitions:

@@ -1,6 +1,7 @@
-"""What each hypothesis expects of each pair, and how well that has foretold the target's visits."""
+"""The test of each pair against each source: it is the same, has shifted with the rest, or is new.
 
-from typing import Self
+Tables are [M, 3, P], for the sources, those hypotheses and the pairs.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,135 +9,84 @@ import numpy as np
 from jax import Array
 
 from jaxrl_transfer.core.data import Transitions
-from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.ops.device.linear_algebra import small_matmul
-from jaxrl_transfer.ops.mixture.guides import DataSets
-from jaxrl_transfer.ops.mixture.prior import Noise, Prior
+from jaxrl_transfer.ops.counts import EmpiricalModel
+from jaxrl_transfer.ops.mixture.prior import flat
+from jaxrl_transfer.ops.mixture.tuning import Tuning
 
-NEAR_VISITS = 8.0
-"""In telling the hypotheses apart, the most visits that a guide is worth at a pair near it."""
-LEAST_WORTH, MOST_WORTH = 2.0, 50.0
-"""The visits that a near guide may be worth in an estimate. The latter also limits the lump."""
-SOURCE_NOISE_WEIGHT = 3.0
-"""The visits that a source is worth in judging how noisy a pair's reward is in the target."""
-
-_SAME, _NEAR = np.eye(3, dtype=np.float32)[:2, :, None]
-_FOLLOWS = np.array([[1], [0]], np.float32)
+SAME, SHIFTED, NEW = range(3)
 
 
-class Hypotheses(PyTree):
-    """Tables [K, 3, P] for moves that are the same as a guide's, near them or new, and [K, 2, P]
-    for rewards that follow the guide's or are new. Rewards are in standard units.
+def outcome_evidence(model: EmpiricalModel, mass: Array, tuning: Tuning) -> Array:
+    """The Dirichlet-multinomial of the target's outcomes, less a term that the hypotheses share.
 
-    Attributes:
-        trust: What one of the guide's visits counts for.
-        lump: Made-up visits that go where a move usually does.
-        drift: What the shared effects add to the sum of the probe over those two kinds of visit.
-        outcome_evidence: Log probability of the target's outcomes, less a term that all share.
-        value, square: Sums of the probe and of its square over all visits, the target's too.
-        reward, reward_variance: Of the pair's mean reward, before its own visits in the target.
-        noise: Of the target's rewards, pair by pair.
+    Its prior is the source's counts, as far as the hypothesis trusts them, and a flat `mass`.
     """
+    edges, each = model.edges, mass / (model.edges.pairs[1] + 1)
 
-    trust: Array
-    lump: Array
-    drift: Array
-    outcome_evidence: Array
-    value: Array
-    square: Array
-    reward: Array
-    reward_variance: Array
-    noise: Noise
+    def of(moves: Array, endings: Array, visits: Array, trust: Array) -> Array:
+        evidence = edges.total(_log_rising(edges.spread(trust) * moves + each, model.moves[0]))
+        evidence += _log_rising(trust * endings + each, model.endings[0])
+        return flat(evidence - _log_rising(trust * visits + mass, model.visits[0]))
 
-    @classmethod
-    def of(cls, prior: Prior, sets: DataSets) -> Self:
-        (usual, shift), visits = jnp.split(prior.effects.mean[:, 1], [1]), sets.visits[1:]
-        # A prediction is worth the visits whose mean would be as precise.
-        noise, unexplained = prior.noise.variance[0, 1], prior.effects.variance[:, 1]
-        worth = jnp.minimum(noise / unexplained, MOST_WORTH)
-        trust, novel = _near(prior, visits, jnp.maximum(worth[1:], LEAST_WORTH))
-        lump = jnp.maximum(worth[0], prior.concentration) + novel
-        moved = prior.stride * (trust * visits[:, None] + novel) * _NEAR * shift[:, None]
-
-        value, square = sets.next_value_moments(prior.probe) * sets.visits
-        value, square = (x[0] + trust * x[1:, None] for x in (value, square))
-        made_up = prior.locality * sets.by_state(prior.probe) + prior.stride * usual
-        value += lump * made_up
-        square += lump * (made_up**2 + prior.stride**2 * (noise + unexplained[0]))
-        total = sets.visits[0] + trust * visits[:, None] + lump
-        return cls(
-            trust,
-            lump,
-            moved + prior.stride * lump * usual,
-            _outcome_evidence(prior, sets),
-            value + moved,
-            square + moved * (2 * value + moved) / total,
-            *_rewards(prior, sets),
-        )
-
-    def after(self, episode: Transitions, prior: Prior, sets: DataSets) -> Self:
-        """As `of` once a short episode is counted into `sets`, at the cost of its rows alone."""
-        stages, states, actions = sets.edges.pairs
-        stage = jnp.zeros_like(episode.obs) if stages == 1 or episode.step is None else episode.step
-        pair = (stage * states + episode.obs) * actions + episode.action
-        outcome = jnp.where(episode.terminated, states, episode.next_obs)
-        moved = (episode.weight > 0) & ~episode.terminated
-        _, edge = sets.edges.locate(stage, episode.obs, episode.action, episode.next_obs, moved)
-        visits = sets.visits[:, pair]
-        hits = jnp.where(episode.terminated, sets.endings[:, pair], sets.moves[:, *edge])
-
-        earlier = (pair[:, None] == pair) * np.tri(len(pair), k=-1) * episode.weight
-        trust, novel = _near(prior, visits[1:], NEAR_VISITS)
-        mass = prior.concentration + novel
-        found = hits[0] + (earlier * (outcome[:, None] == outcome)).sum(1)
-        found += trust * hits[1:, None] + mass / (states + 1)
-        tried = visits[0] + earlier.sum(1) + trust * visits[1:, None] + mass
-
-        probe = prior.probe[stage, outcome]
-        rows = jnp.vstack([probe, probe**2, jnp.log(found / tried).reshape(-1, len(pair))])
-        at_pair = (pair[:, None] == jnp.arange(sets.visits.shape[1])).astype(float)
-        sums = small_matmul(jnp.where(episode.weight > 0, rows, 0), at_pair)
-        return self.replace(
-            outcome_evidence=self.outcome_evidence + sums[2:].reshape(self.trust.shape),
-            value=self.value + sums[0],
-            square=self.square + sums[1],
-        )
+    sources = model.moves[1:], model.endings[1:], model.visits[1:]
+    return jax.vmap(jax.vmap(of, (None, None, None, 0)))(*sources, _trust(sources[2], tuning))
 
 
-def _near(prior: Prior, visits: Array, worth: Array | float) -> tuple[Array, Array]:
-    """[K, 3, ...] the weight of one of a guide's `visits`, and the visits to new outcomes."""
-    near = _NEAR * (worth / (worth + visits))[:, None]
-    return _SAME + (1 - prior.novelty) * near, prior.novelty * near * visits[:, None]
+def evidence_after(
+    evidence: Array, episode: Transitions, model: EmpiricalModel, mass: Array, tuning: Tuning
+) -> Array:
+    """`outcome_evidence` once `model` has counted a short episode, at the cost of its rows alone."""
+    stages, states, actions = model.edges.pairs
+    stage = jnp.zeros_like(episode.obs) if stages == 1 or episode.step is None else episode.step
+    at = slice(None), stage, episode.obs, episode.action
+    moved = (episode.weight > 0) & ~episode.terminated
+    _, edge = model.edges.locate(*at[1:], episode.next_obs, moved)
+    visits = model.visits[at]
+    hits = jnp.where(episode.terminated, model.endings[at], model.moves[:, *edge])
+
+    # Each row is foretold from the counts before it.
+    pair = (stage * actions + episode.action) * states + episode.obs
+    outcome = jnp.where(episode.terminated, states, episode.next_obs)
+    same = (pair[:, None] == pair) & (episode.weight > 0)
+    since, trust = same & np.tri(len(pair), dtype=bool).T, _trust(visits[1:], tuning)
+    found = hits[0] - (since & (outcome[:, None] == outcome)).sum(1) + trust * hits[1:, None]
+    tried = visits[0] - since.sum(1) + trust * visits[1:, None]
+    terms = jnp.log((found + mass / (states + 1)) / (tried + mass))
+    sums = jnp.where(same, terms[..., None, :], 0).sum(-1)
+    # Rows at one pair all write the same sum, so their order does not matter.
+    return evidence.at[..., pair].set(evidence[..., pair] + sums)
 
 
-def _outcome_evidence(prior: Prior, sets: DataSets) -> Array:
-    """The Dirichlet-multinomial, whose lump is taken as flat over all outcomes."""
-    edges, (trust, novel) = sets.edges, _near(prior, sets.visits[1:], NEAR_VISITS)
-    mass = prior.concentration + novel
-    flat = mass / (edges.pairs[1] + 1)
+def weigh(
+    evidence: Array, telling: Array, shares: Array, shape: tuple[int, int, int], tuning: Tuning
+) -> tuple[Array, Array]:
+    """One round of expectation-maximisation on the `telling` [M, P] pairs.
 
-    def of_moves(moves: Array, trust: Array, flat: Array) -> Array:
-        known = edges.spread(sets.table(trust)) * moves + edges.spread(sets.table(flat))
-        return edges.total(_log_rising(known, sets.moves[0])).ravel()
+    Returns how common each hypothesis is, [M, 3, 1] like `shares`, and its chance at each pair.
+    """
+    likelihood = jnp.exp(evidence - evidence.max(1, keepdims=True))
+    counted = telling[:, None] * _normalised(shares * likelihood)
+    shares = _normalised(first_shares(tuning) + counted.sum(2, keepdims=True))
+    # A change to a state, such as a new wall or hole, tends to reach all of its actions.
+    stages, states, actions = shape
+    counted = counted.reshape(len(counted), 3, stages, actions, states)
+    others = (counted.sum(3, keepdims=True) - counted).clip(0).reshape(evidence.shape)
+    return shares, _normalised((tuning.state_weight * shares + others) * likelihood)
 
-    moves = jax.vmap(jax.vmap(of_moves, (None, 0, 0)))(sets.moves[1:], trust, flat)
-    endings = _log_rising(trust * sets.endings[1:, None] + flat, sets.endings[0])
-    return moves + endings - _log_rising(trust * sets.visits[1:, None] + mass, sets.visits[0])
+
+def first_shares(tuning: Tuning) -> Array:
+    """[3, 1] the pairs that are taken to have been seen under each hypothesis before any is."""
+    return jnp.array([tuning.same, tuning.first_share, tuning.first_share])[:, None]
 
 
-def _rewards(prior: Prior, sets: DataSets) -> tuple[Array, Array, Noise]:
-    mean, variance = prior.effects.mean[:, 0], prior.effects.variance[:, 0]
-    noise = Noise(*(x[:, 0] for x in prior.noise))
-    error = noise.of_mean(sets.visits, sets.reward_variance / prior.spread**2)
-    # A guide's reward, once shifted, is one noisy sight of the target's.
-    guide = (sets.reward[1:] - prior.level) / prior.spread + mean[1:]
-    gain = (sets.visits[1:] > 0) * variance[0] / (variance[0] + error[1:] + variance[1:])
-    gain = gain[:, None] * _FOLLOWS
-    # A reward that is noisy in the sources, as where a payment is rare, is taken to be so here.
-    own, weight = (x[0] for x in noise)
-    borrowed = (error * sets.visits)[-1] * jnp.minimum(SOURCE_NOISE_WEIGHT / weight, 1)
-    target_noise = Noise(jnp.maximum(own, borrowed), weight)
-    return mean[0] + gain * (guide - mean[0])[:, None], variance[0] * (1 - gain), target_noise
+def _normalised(table: Array) -> Array:
+    return table / table.sum(1, keepdims=True)
+
+
+def _trust(visits: Array, tuning: Tuning) -> Array:
+    """[M, 3, ...] what one of a source's `visits` counts for."""
+    near = tuning.near_visits / (tuning.near_visits + visits)
+    return jnp.stack([jnp.ones_like(near), near, jnp.zeros_like(near)], 1)
 
 
 def _log_rising(a: Array, n: Array) -> Array:

@@ -1,15 +1,13 @@
 """A posterior over the target: a shift that pairs share, then pairs that changed on their own.
 
-At each pair, the target follows one guide: a source, or the pool of them. Its moves are the same as
-the guide's, near them, or new, and its reward is the guide's plus the shared shift, or new. How
-common each of these 3 x 2 hypotheses is for each guide is learned across pairs.
+Under each hypothesis, a pair's label is a weighted mean of the target's visits, a source's and what
+is usual. The weights serve its reward and its moves alike, so the mean is itself a model.
 """
 
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxrl_transfer.core.data import Spec, Transitions
@@ -18,50 +16,55 @@ from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
 from jaxrl_transfer.ops.device.edges import FEW_ROWS
 from jaxrl_transfer.ops.device.lanes import settled
 from jaxrl_transfer.ops.device.sampling import normal, split, uniforms
-from jaxrl_transfer.ops.dirichlet import (
-    LumpedDynamics,
-    Model,
-    mean_where,
-    recommended_plan,
-    sample_dynamics,
-)
-from jaxrl_transfer.ops.mixture.guides import DataSets
-from jaxrl_transfer.ops.mixture.hypotheses import Hypotheses
-from jaxrl_transfer.ops.mixture.prior import ROUNDING, Prior
+from jaxrl_transfer.ops.dirichlet import LumpedDynamics, Model, recommended_plan, sample_dynamics
+from jaxrl_transfer.ops.mixture import hypotheses
+from jaxrl_transfer.ops.mixture.effects import Effects, design
+from jaxrl_transfer.ops.mixture.hypotheses import NEW, SAME, SHIFTED
+from jaxrl_transfer.ops.mixture.prior import ROUNDING, Prior, flat, unflat
+from jaxrl_transfer.ops.mixture.tuning import Tuning
 from jaxrl_transfer.ops.planning import Plan, backward_induction, evaluate_policy
 
-FIRST_SHARES = np.array([[1.0, 0.2], [0.3, 0.1], [0.2, 0.3]], np.float32)
-"""Pairs that are taken to have been seen under each hypothesis before any is."""
-STATE_WEIGHT = 3.0
-"""At a pair, the shares over all pairs are worth this many of its own state's other actions."""
-TOLERANCE = 0.01
-"""Mean rewards within this share of how much pairs differ count as equal."""
 SWEEPS, SHARE_UPDATES = 5, 8
 """Refits of the prior in `Mixture.of`, and rounds of expectation-maximisation after each."""
 USUAL_HORIZON = 10
-"""Of the values under which moves are compared, where the task's horizon is not given."""
+"""Of the values in the labels, where the task's horizon is not given."""
+RESOLUTION = 0.01
+"""Mean rewards within this share of how much pairs differ are reported as equal."""
 
 
-class Doubt(NamedTuple):
-    """[T, S, A] how little is known of each pair."""
+class Components(NamedTuple):
+    """[K, P] for a pair that is new, the same as each source, or shifted from each: K = 1 + 2 M.
 
-    reward: Array  # posterior variance of its mean reward, over that of the pairs' rewards
-    move: Array  # posterior variance of its next value, over that of the states' values
-    unseen: Array  # chance that its next outcome is one that no data has shown
-    redrawn: Array  # if it is untried, the part of `reward` that comes from following no guide
+    Attributes:
+        worth, lump: The visits that the source counts for, and [P] that the usual does.
+        total: Those and the target's own.
+        noise: [P] the variance of one visit's label.
+        reward, reward_variance: Of the mean reward in standard units, before the target's visits.
+        reward_kept: The weight of that `reward` after them.
+    """
+
+    worth: Array
+    lump: Array
+    total: Array
+    noise: Array
+    reward: Array
+    reward_variance: Array
+    reward_kept: Array
+    coupling: Array
 
 
 class Mixture(PyTree):
-    """The posterior given an `EmpiricalModel` of P = T x S x A pairs and M sources, or K guides.
+    """The posterior given an `EmpiricalModel` of P = T x S x A pairs and M sources.
 
     Attributes:
-        shares: [K, 3, 2] how common each guide and hypothesis is.
-        probability: [K, 3, 2, P] of each at each pair, where they sum to 1.
+        outcome_evidence, probability: [M, 3, P] of each hypothesis, for each source and pair.
+        shares: [M, 3, 1] how common each hypothesis is.
     """
 
     model: EmpiricalModel
+    tuning: Tuning
     prior: Prior
-    hypotheses: Hypotheses
+    outcome_evidence: Array
     shares: Array
     probability: Array
 
@@ -72,267 +75,211 @@ class Mixture(PyTree):
         spec = spec or Spec(stages if stages > 1 else USUAL_HORIZON, actions, states)
 
         def sweep(_: Array, mixture: Self) -> Self:
-            dynamics, rewards = mixture.mean()
-            rewards = (rewards - mixture.origin) / mixture.prior.spread
-            plan = backward_induction(dynamics, rewards, spec.horizon, allowed=spec.allowed)
-            return mixture.refitted(next_values(plan, stages)).weighed(SHARE_UPDATES)
+            refitted = mixture.refitted(spec)
+            return jax.lax.fori_loop(0, SHARE_UPDATES, lambda _, x: x.weighed(), refitted)
 
-        return jax.lax.fori_loop(0, SWEEPS, sweep, cls.unfitted(model, spec))
+        return jax.lax.fori_loop(0, SWEEPS, sweep, cls.unfitted(model, spec, Tuning()))
 
     @classmethod
-    def unfitted(cls, model: EmpiricalModel, spec: Spec) -> Self:
+    def unfitted(cls, model: EmpiricalModel, spec: Spec, tuning: Tuning) -> Self:
         """The posterior before anything is learned across pairs, or any evidence is weighed."""
-        prior = Prior.unfitted(model, spec)
-        hypotheses = Hypotheses.of(prior, DataSets.of(model, prior.reliability))
-        guides, _, pairs = hypotheses.trust.shape
-        shares = jnp.asarray(_first_shares(guides) / FIRST_SHARES.sum())
-        hypotheses = hypotheses.replace(outcome_evidence=jnp.zeros_like(hypotheses.trust))
-        return cls(model, prior, hypotheses, shares, shares[..., None].repeat(pairs, -1))
+        tuning = jax.tree.map(lambda x: jnp.asarray(x, float), tuning)
+        zero = jnp.zeros((len(model.visits) - 1, 3, model.visits[0].size))
+        first = hypotheses.first_shares(tuning)
+        shares = zero + first / first.sum()
+        prior = Prior.unfitted(model, spec, tuning)
+        return cls(model, tuning, prior, zero, shares[..., :1], shares)
 
-    def refitted(self, values: Array) -> Self:
-        """With the prior fitted further. `values` [T, S] are those of the states that follow."""
-        prior = self.prior.refitted(self.model, values, self.probability)
-        sets = DataSets.of(self.model, prior.reliability)
-        return self.replace(prior=prior, hypotheses=Hypotheses.of(prior, sets))
+    def refitted(self, spec: Spec) -> Self:
+        """With the prior fitted further, to the labels of the best plan on the present mean."""
+        dynamics, rewards = self.mean()
+        plan = backward_induction(dynamics, rewards - self.origin, spec.horizon, allowed=spec.allowed)
+        holds = 1 - self.probability[:, NEW]
+        prior = self.prior.refitted(self.model, plan.values, holds, self.tuning)
+        evidence = hypotheses.outcome_evidence(self.model, prior.concentration, self.tuning)
+        return self.replace(prior=prior, outcome_evidence=evidence)
 
-    def hypotheses_after(self, episode: Transitions) -> Hypotheses:
-        """What goes with this prior once the model has counted a target episode."""
-        if len(episode.weight) <= FEW_ROWS:
-            return self.hypotheses.after(episode, self.prior, self._sets)
-        return Hypotheses.of(self.prior, self.replace(model=self.model.add_episode(episode))._sets)
+    def after(self, episode: Transitions) -> Self:
+        """With the evidence of a target episode that the model has just counted."""
+        known = self.model, self.prior.concentration, self.tuning
+        if len(episode.weight) > FEW_ROWS:
+            return self.replace(outcome_evidence=hypotheses.outcome_evidence(*known))
+        evidence = hypotheses.evidence_after(self.outcome_evidence, episode, *known)
+        return self.replace(outcome_evidence=evidence)
 
-    def weighed(self, rounds: int = 1) -> Self:
+    def weighed(self) -> Self:
         """With the hypotheses weighed on the present counts, and their shares improved."""
-        visits, actions = self._sets.visits, self.model.edges.pairs[2]
-        telling = (visits[0] > 0) & (visits[1:] > 0).any(0)
-        shares, probability = _weigh(self._evidence(), telling, actions, self.shares, rounds)
+        prior, parts, visits = self.prior, self.components(), flat(self.model.visits)
+        noise = jnp.maximum(prior.noise[0], flat(self.model.reward_variance[0]) / prior.spread**2)
+        variance = parts.reward_variance + noise / visits[0].clip(1)
+        variance += RESOLUTION**2 + (ROUNDING * prior.level / prior.spread) ** 2
+        # Student's t, so that one rare payment is no change.
+        freedom = visits[0] + self.tuning.noise_weight
+        surprise = jnp.log1p((self._rewards[0] - parts.reward) ** 2 / (variance * freedom))
+        rewards = jnp.where(visits[0] > 0, -((freedom + 1) * surprise + jnp.log(variance)) / 2, 0)
+        new, same, shifted = jnp.split(rewards, [1, len(visits)])
+        evidence = self.outcome_evidence + jnp.stack(jnp.broadcast_arrays(same, shifted, new), 1)
+        telling = (visits[0] > 0) & (visits[1:] > 0)
+        shares, probability = hypotheses.weigh(
+            evidence, telling, self.shares, self.model.edges.pairs, self.tuning
+        )
         return self.replace(shares=shares, probability=probability)
 
     @property
     def changed(self) -> Array:
         """[M, T, S, A] probability that a pair's transitions or reward differ from a source's."""
-        same = self._by_source()[:, 0, 0]
-        return self._sets.table(jnp.clip(1 - same * (1 - self._shifted()[: len(same)]), 0, 1))
+        return unflat(1 - self.probability[:, SAME], self.model)
 
     @property
     def changed_alone(self) -> Array:
         """[M, T, S, A] probability that a pair differs from a source by more than most pairs do."""
-        same, near, _ = self._by_source()[:, :, 0].swapaxes(0, 1)
-        common = mean_where(self._sets.visits[0] > 0, near)[:, None]
-        return self._sets.table(jnp.clip(1 - same - common * near, 0, 1))
+        common = self.shares[:, SHIFTED] / (1 - self.shares[:, NEW])
+        alone = self.probability[:, NEW] + (1 - common) * self.probability[:, SHIFTED]
+        return unflat(alone, self.model)
 
     @property
     def novel(self) -> Array:
         """[T, S, A] probability that a pair differs from every source."""
-        same = (self.probability[:, 0, 0] * (1 - self._shifted())).sum(0)
-        return self._sets.table(jnp.clip(1 - same, 0, 1))
+        return self.changed.prod(0)
 
     @property
     def reward_shift(self) -> Array:
         """[M, T, S, A] the shared part of the target's reward less each source's."""
-        shared = self.prior.effects.shared[1 : len(self.model.visits), 0]
-        return self._sets.table(self.prior.spread * shared)
+        return unflat(self.prior.spread * self.prior.effects.shared[1:], self.model)
 
     def sample_reward_shift(self, key: Array) -> Array:
         """A draw of `reward_shift`, which gives an interval for any average of it."""
-        return self.replace(prior=self.prior.perturbed(key, self._sets)).reward_shift
+        error = self._shared_errors(key) * jnp.sqrt(self.prior.reward_share)[:, None]
+        return self.reward_shift + unflat(self.prior.spread * error[1:], self.model)
 
     @property
     def origin(self) -> Array:
         """A reward that may be taken from all others: the usual one, unless episodes end."""
         return jnp.where(self.model.endings.any(), 0, self.prior.level)
 
+    def components(self) -> Components:
+        prior, visits = self.prior, flat(self.model.visits)
+        noise, worth = prior.worth(visits, self.tuning)
+        lump, worth = worth[0], jnp.vstack([0 * visits[0], visits[1:], worth[1:]])
+        # A reward that is far less noisy than its label is learned sooner. Any other must keep
+        # the label's weights, or its luck would not cancel that of the move.
+        coupling = jnp.clip(2 * prior.noise[0] / (prior.noise.sum(0) + 1e-30), ROUNDING, 1)
+        usual, shift = jnp.split(prior.effects.mean[:, 0], [1])
+        sources, error = self._rewards[1:], prior.noise[0] / visits[1:].clip(1)
+        variance = prior.reward_share[:, None] * prior.effects.variance
+        guided = jnp.vstack([usual, sources, sources + shift])
+        guided_variance = jnp.vstack([variance[0], error, error + variance[1:]])
+        pull = coupling * lump / (worth + coupling * lump)
+        weight = coupling * (worth + lump)
+        return Components(
+            worth,
+            lump,
+            visits[0] + worth + lump,
+            noise,
+            guided + pull * (usual - guided),
+            guided_variance + pull**2 * (variance[0] - guided_variance),
+            weight / (weight + visits[0]),
+            coupling,
+        )
+
+    def weights(self) -> Array:
+        """[K, P] of the components. Sources that may hold share by their inverse squared error."""
+        visits, probability = flat(self.model.visits[1:]), self.probability
+        doubt = jnp.where(visits > 0, probability[:, NEW], 1)
+        say = visits / (doubt * visits + 1)
+        same, shifted = say * probability[:, SAME], say * probability[:, SHIFTED]
+        new = doubt.prod(0)
+        share = (1 - new) / ((same + shifted).sum(0) + 1e-30)
+        return jnp.vstack([new, share * same, share * shifted])
+
     def mean(self) -> Model:
         """The posterior-mean dynamics and rewards."""
-        sets, landing = self._sets, self.prior.landing
-        # Each hypothesis's mean is its counts over their total, so the mixture's is a pooling too.
-        share = self.probability.sum(2) / self._total_visits()
-        counts, lump, drift = self._pooled(share, share.sum((0, 1)))
+        parts, weights, landing = self.components(), self.weights(), self.prior.landing
+        # Each component's mean is its counts over their total, so the mixture's is a pooling too.
+        counts, lump, made_up = self._pooled(parts, weights / parts.total)
         ended = counts.endings + lump * landing[-1]
-        dynamics = LumpedDynamics(sets.edges, counts.moves, ended, lump.mT, landing)
-        rewards = (self.probability.sum(1) * self._rewards()[0]).sum((0, 1))
-        return self._model(dynamics, drift, rewards)
-
-    def doubt(self) -> Doubt:
-        """What exploring needs to know."""
-        moves, total = self.probability.sum(2), self._total_visits()
-        mean = self.hypotheses.value / total
-        variance = jnp.maximum(self.hypotheses.square / total - mean**2, 0) / (total + 1)
-        rewards, seen = self.probability.sum(1), self._sets.visits > 0
-        unguided = 1 - (rewards[:, 0] * seen[1:]).sum(0)
-        tables = (
-            _upside_variance(rewards, *self._rewards()),
-            _upside_variance(moves, mean, variance),
-            (moves * jnp.minimum(self.hypotheses.lump, 1) / (total * (total + 1))).sum((0, 1)),
-            ~seen[0] * unguided.clip(0) * self.hypotheses.reward_variance[0, 1],
-        )
-        return Doubt(*map(self._sets.table, tables))
+        dynamics = LumpedDynamics(counts.edges, counts.moves, ended, lump.mT, landing)
+        return self._model(dynamics, made_up, 0, self._mean_rewards(parts, weights))
 
     def sample(self, key: Array) -> Model:
-        """One draw of the shared effects, then of each pair's hypothesis, then of the pair."""
+        """One draw of the shared effects, then of each pair's component, then of the pair."""
         dynamics_key, effects_key, pair_key = split(key, 3)
-        sets, uniform = self._sets, uniforms(pair_key, self.probability.shape[-1:])
-        prior = self.prior.perturbed(effects_key, sets)
-        drawn = self.replace(hypotheses=Hypotheses.of(prior, sets))
-        chosen = _choose(uniform(0), self.probability)
-        mean, variance = ((chosen.sum(1) * x).sum((0, 1)) for x in drawn._rewards())
-
-        counts, lump, drift = drawn._pooled(chosen.sum(2), jnp.ones_like(mean))
+        prior, parts, weights = self.prior, self.components(), self.weights()
+        uniform = uniforms(pair_key, parts.lump.shape)
+        index = (jnp.cumsum(weights, 0)[:-1] < uniform(0)).sum(0)
+        chosen = jax.nn.one_hot(index, len(weights), axis=0)
+        counts, lump, made_up = self._pooled(parts, chosen)
         dynamics = sample_dynamics(dynamics_key, counts, lump, prior.landing)
+
+        made_up /= (chosen * parts.total).sum(0)
+        shared, share = self._shared_errors(effects_key), prior.reward_share.clip(max=1)[:, None]
         # The lump's part that stays put stands for moves nearby, which differ from pair to pair.
-        nearby = prior.locality * prior.stride * jnp.sqrt(prior.effects.variances[0, 1, -1])
-        drift = (drift + lump * nearby * sets.table(normal(uniform(1)))) / (counts.visits + lump)
-        rewards = mean + jnp.sqrt(variance) * normal(uniform(2))
-        return self._model(dynamics, drift, rewards)
+        nearby = prior.locality * jnp.sqrt(prior.effects.variances[0, -1]) * normal(uniform(1))
+        error = (made_up * jnp.sqrt(1 - share) * shared.at[0].add(nearby)).sum(0)
+        kept = (chosen * parts.reward_kept).sum(0)
+        variance = kept * (chosen * parts.reward_variance).sum(0)
+        rewards = self._mean_rewards(parts, chosen) + jnp.sqrt(variance) * normal(uniform(2))
+        rewards += kept * (made_up * jnp.sqrt(share) * shared).sum(0)
+        return self._model(dynamics, made_up, error, rewards)
 
     def plan(self, horizon: int, allowed: Array | None = None) -> Plan:
         """The policy to recommend: greedy on the mean, among the actions that have any data."""
-        (dynamics, rewards), tried = self.mean(), self.model.visits.sum(0) > 0
+        (dynamics, rewards), tried = self.mean(), self.model.visits.any(0)
         plan = recommended_plan(Model(dynamics, rewards - self.origin), tried, horizon, allowed)
         left = self.origin * jnp.arange(horizon, 0, -1)[:, None]
         return Plan(plan.q + left[..., None], plan.values + left, plan.policy)
-
-    def sample_values(self, key: Array, policy: Array, draws: int = 200) -> Array:
-        """[draws, S] posterior draws of the value of `policy` [H, S] from each first state."""
-
-        def values(key: Array) -> Array:
-            dynamics, rewards = self.sample(key)
-            return evaluate_policy(dynamics, rewards - self.origin, policy)[0]
-
-        return jax.lax.map(values, jax.random.split(key, draws)) + len(policy) * self.origin
 
     def value_interval(
         self, key: Array, policy: Array, start: Array, level: float = 0.9, draws: int = 200
     ) -> Array:
         """[2] central credible interval for the value of `policy` from the distribution `start`."""
-        values = (self.sample_values(key, policy, draws) * start).sum(-1)
+
+        def value(key: Array) -> Array:
+            dynamics, rewards = self.sample(key)
+            return (start * evaluate_policy(dynamics, rewards - self.origin, policy)[0]).sum()
+
+        values = jax.lax.map(value, jax.random.split(key, draws)) + len(policy) * self.origin
         return jnp.quantile(values, jnp.array([1 - level, 1 + level]) / 2)
 
     @property
-    def _sets(self) -> DataSets:
-        return DataSets.of(self.model, self.prior.reliability)
+    def _rewards(self) -> Array:
+        """[1 + M, P] each data set's mean rewards, in standard units."""
+        rewards = (self.model.reward - self.prior.level) / self.prior.spread
+        return flat(jnp.where(self.model.visits > 0, rewards, 0))
 
-    def _total_visits(self) -> Array:
-        """[K, 3, P] real and made-up visits behind a pair's moves."""
-        visits = self._sets.visits
-        return visits[0] + self.hypotheses.trust * visits[1:, None] + self.hypotheses.lump
+    def _mean_rewards(self, parts: Components, weights: Array) -> Array:
+        observed = self._rewards[0]
+        return observed + (weights * parts.reward_kept * (parts.reward - observed)).sum(0)
 
-    def _pooled(self, weights: Array, target_weight: Array) -> tuple[Counts, Array, Array]:
-        """The counts, lump and drift of the hypotheses for moves, summed with these `weights`."""
-        sets, hypotheses = self._sets, self.hypotheses
-        counts = sets.pooled(jnp.vstack([target_weight, (weights * hypotheses.trust).sum(1)]))
-        lump, drift = ((weights * x).sum((0, 1)) for x in (hypotheses.lump, hypotheses.drift))
-        return counts, sets.table(lump), sets.table(drift)
+    def _shared_errors(self, key: Array) -> Array:
+        """[1 + M, P] a draw of the error in each regression's shared effects."""
+        prior, actions = self.prior, self.model.edges.pairs[2]
+        features = jax.vmap(design, (None, 0, None))(prior.basis, prior.traits, actions)
+        keys = jnp.stack(split(key, len(features)))
+        return jax.vmap(Effects.error)(prior.effects, keys, features)
 
-    def _model(self, dynamics: LumpedDynamics, drift: Array, rewards: Array) -> Model:
-        """With the lump's local share kept where it is, and rewards in the user's units."""
+    def _pooled(self, parts: Components, weights: Array) -> tuple[Counts, Array, Array]:
+        """The components' counts and lump, summed with these `weights`, and the visits [1 + M, P]
+        to which each regression's effects apply."""
+        model, own = self.model, weights.sum(0)
+        _, same, shifted = jnp.split(weights * parts.worth, [1, len(model.visits)])
+        each = jnp.vstack([own, (same + shifted) / flat(model.visits[1:]).clip(1)])
+        made_up = jnp.vstack([own * parts.lump, shifted])
+        return model.pooled(unflat(each, model)), unflat(made_up[0], model), made_up
+
+    def _model(
+        self, dynamics: LumpedDynamics, made_up: Array, error: Array | float, rewards: Array
+    ) -> Model:
+        """With the effects on the moves, the lump's local share in place, and the user's units."""
         prior, focused = self.prior, dynamics.focused
-        far = 1 - prior.locality
+        labels, far = (made_up[:, None] * prior.effects.mean).sum(0), 1 - prior.locality
+        drift = unflat(labels[1:] - labels[0] + error, self.model).mT.swapaxes(0, 1)
         dynamics = dynamics.replace(
             ended=dynamics.ended - prior.locality * dynamics.lump_ended,
             scattered=far * dynamics.scattered,
             focused=None if focused is None else far * focused,
             staying=prior.locality * (dynamics.scattered + (0 if focused is None else focused)),
-            drift=drift.mT,
-            direction=(prior.landing * prior.probe)[:, :-1],
+            drift=drift,
+            directions=prior.directions,
         )
-        return Model(settled(dynamics), self._sets.table(prior.level + prior.spread * rewards))
-
-    def _target_rewards(self) -> tuple[Array, Array, Array]:
-        """[P] visits, their mean reward, and that mean's variance, in standard units."""
-        model, prior = self.model, self.prior
-        visits = model.visits[0].ravel().astype(float)
-        variance = model.reward_variance[0].ravel() / prior.spread**2
-        mean = jnp.where(visits > 0, (model.reward[0].ravel() - prior.level) / prior.spread, 0)
-        return visits, mean, self.hypotheses.noise.of_mean(visits, variance)
-
-    def _rewards(self) -> tuple[Array, Array]:
-        """[K, 2, P] posterior mean and variance of the mean reward, in standard units."""
-        visits, observed, error = self._target_rewards()
-        mean, variance = self.hypotheses.reward, self.hypotheses.reward_variance
-        kept = jnp.where(visits > 0, error / (error + variance + 1e-12), 1)
-        return observed + kept * (mean - observed), kept * variance
-
-    def _tolerance(self) -> Array:
-        """The squared difference, in standard units, within which rewards count as equal."""
-        return TOLERANCE**2 + (ROUNDING * self.prior.level / self.prior.spread) ** 2
-
-    def _evidence(self) -> Array:
-        """[K, 3, 2, P] with Student's t for rewards, so that a rare payment is no change."""
-        visits, observed, error = self._target_rewards()
-        variance = self.hypotheses.reward_variance + error + self._tolerance()
-        surprise = jnp.log1p((observed - self.hypotheses.reward) ** 2 / (variance * (3 + visits)))
-        rewards = jnp.where(visits > 0, -((4 + visits) * surprise + jnp.log(variance)) / 2, 0)
-        return self.hypotheses.outcome_evidence[:, :, None] + rewards[:, None]
-
-    def _by_source(self) -> Array:
-        """[M, 3, 2, P] the hypotheses' probabilities, were each source the only one."""
-        seen, actions = self._sets.visits > 0, self.model.edges.pairs[2]
-
-        def alone(evidence: Array, telling: Array) -> Array:
-            first = jnp.asarray(FIRST_SHARES[None])
-            return _weigh(evidence[None], telling, actions, first, 3 * SHARE_UPDATES)[1][0]
-
-        return jax.vmap(alone)(self._evidence(), seen[0] & seen[1:])[: len(self.model.visits) - 1]
-
-    def _shifted(self) -> Array:
-        """[K, P] chance that a reward which follows its guide differs from the guide's."""
-        sets, prior = self._sets, self.prior
-        mean, variance = (x[:, 0] for x in self._rewards())
-        difference = mean - (sets.reward[1:] - prior.level) / prior.spread
-        noise = jax.tree.map(lambda x: x[1:, 0], prior.noise)
-        error = noise.of_mean(sets.visits[1:], sets.reward_variance[1:] / prior.spread**2)
-        # Even odds at three and a half deviations, since a pair is one of many.
-        chance = jax.nn.sigmoid((difference**2 / (variance + error + self._tolerance()) - 12) / 2)
-        compared = (sets.visits[0] > 0) & (sets.visits[1:] > 0)
-        usual = jnp.maximum(mean_where(compared, chance)[:, None], chance * (sets.visits[1:] > 0))
-        return jnp.where(compared, chance, usual)
-
-
-def next_values(plan: Plan, stages: int) -> Array:
-    """[T, S] the values that follow each step; their mean, if one table serves all steps."""
-    following = jnp.pad(plan.values[1:], [(0, 1), (0, 0)])
-    return following if stages > 1 else following.mean(0, keepdims=True)
-
-
-def _upside_variance(probability: Array, mean: Array, variance: Array) -> Array:
-    """Of a mixture over two leading axes, less the distance of hypotheses below its mean."""
-    centre = (probability * mean).sum((0, 1))
-    return (probability * (variance + (mean - centre).clip(0) ** 2)).sum((0, 1))
-
-
-def _first_shares(guides: int) -> np.ndarray:
-    """[K, 3, 2] `FIRST_SHARES` shared out: to the pool as much as to all the sources."""
-    weight = np.ones((guides, 1, 1), np.float32)
-    weight[-1] = max(guides - 1, 1)
-    return FIRST_SHARES * weight / weight.sum()
-
-
-def _weigh(
-    evidence: Array, telling: Array, actions: int, shares: Array, rounds: int
-) -> tuple[Array, Array]:
-    """Shares [K, 3, 2] improved on the `telling` [P] pairs, and probabilities like `evidence`."""
-    table = evidence.reshape(-1, len(telling))
-    likelihood = jnp.exp(table - table.max(0))
-    first = _first_shares(len(shares)).reshape(-1, 1)
-
-    def told(shares: Array) -> Array:
-        return telling * shares * likelihood / (shares * likelihood).sum(0)
-
-    def update(_: Array | None, shares: Array) -> Array:
-        return (first + told(shares).sum(1, keepdims=True)) / (first.sum() + telling.sum())
-
-    before = shares.reshape(-1, 1)
-    before = jax.lax.fori_loop(1, rounds, update, before) if rounds > 1 else before
-    counted, after = told(before), update(None, before)
-    # A change to a state, such as a new wall or hole, tends to reach all of its actions.
-    of_state = counted.reshape(len(table), -1, actions).sum(2).repeat(actions, 1)
-    joint = (STATE_WEIGHT * after + jnp.maximum(of_state - counted, 0)) * likelihood
-    return after.reshape(shares.shape), (joint / joint.sum(0)).reshape(evidence.shape)
-
-
-def _choose(uniform: Array, probability: Array) -> Array:
-    """A one-hot draw over the leading axes of `probability` [..., P]."""
-    table = probability.reshape(-1, len(uniform))
-    index = (jnp.cumsum(table, 0)[:-1] < uniform).sum(0)
-    return jax.nn.one_hot(index, len(table), axis=0).reshape(probability.shape)
+        return Model(settled(dynamics), unflat(prior.level + prior.spread * rewards, self.model))
