@@ -45,7 +45,7 @@ def priced_plan(
     uses *= optimism**2
     lump = parts.lump
     unseen = (weights * jnp.minimum(lump, 1) / (parts.total * (parts.total + 1))).sum(0)
-    same = weights[1 : len(model.visits)].sum(0)
+    same = (posterior.probability[:, 0] * weights[1:]).sum(0)
     doubt = 4 / patience * thin
     unlucky = unseen * (visits > 0)
     of_state = flat(model.visits[0].sum(-1, keepdims=True) + 0 * model.visits[0])
@@ -53,10 +53,10 @@ def priced_plan(
     headroom = jnp.maximum(greatest - rewards, 0)
     gain = prior.effects.variance[0] + tuning.upside * (prior.shortfall**2 * (flat(model.visits[1:]) > 0)).max(0, initial=0)
     chance = weights[0] * (lump / parts.total[0]) ** 2 + doubt * (1 - weights[0]) / 4
-    square = sampling * variance + uses / states * (
-        tuning.redrawn * frequented**tuning.often * chance * gain * unknown
-        + tuning.prize * thin * (unseen + doubt) ** 3 * headroom**2
-    )
+    square = sampling * variance + uses / states * tuning.redrawn * frequented**tuning.often * chance * gain * unknown
+    of_reward = tuning.limit * prior.reward_share[0].clip(max=1) * square
+    square += _limited(of_reward, headroom) ** 2 - of_reward
+    square = square.clip(0) + uses / states * tuning.prize * thin * (unseen + doubt) ** 3 * headroom**2
     tables = (
         rewards,
         headroom,

@@ -10,17 +10,18 @@ from jax import Array
 
 from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.ops.counts import EmpiricalModel
-from jaxrl_transfer.ops.mixture.prior import flat
+from jaxrl_transfer.ops.mixture.prior import Prior, flat
 from jaxrl_transfer.ops.mixture.tuning import Tuning
 
 SAME, SHIFTED, NEW = range(3)
 
 
-def outcome_evidence(model: EmpiricalModel, mass: Array, tuning: Tuning) -> Array:
+def outcome_evidence(model: EmpiricalModel, prior: Prior, tuning: Tuning) -> Array:
     """The Dirichlet-multinomial of the target's outcomes, less a term that the hypotheses share.
 
     Its prior is the source's counts, as far as the hypothesis trusts them, and a flat `mass`.
     """
+    mass = prior.concentration
     edges, each = model.edges, mass / (model.edges.pairs[1] + 1)
 
     def of(moves: Array, endings: Array, visits: Array, trust: Array) -> Array:
@@ -29,11 +30,11 @@ def outcome_evidence(model: EmpiricalModel, mass: Array, tuning: Tuning) -> Arra
         return flat(evidence - _log_rising(trust * visits + mass, model.visits[0]))
 
     sources = model.moves[1:], model.endings[1:], model.visits[1:]
-    return jax.vmap(jax.vmap(of, (None, None, None, 0)))(*sources, _trust(sources[2], tuning))
+    return jax.vmap(jax.vmap(of, (None, None, None, 0)))(*sources, _trust(sources[2], prior, tuning))
 
 
 def evidence_after(
-    evidence: Array, episode: Transitions, model: EmpiricalModel, mass: Array, tuning: Tuning
+    evidence: Array, episode: Transitions, model: EmpiricalModel, prior: Prior, tuning: Tuning
 ) -> Array:
     """`outcome_evidence` once `model` has counted a short episode, at the cost of its rows alone."""
     stages, states, actions = model.edges.pairs
@@ -41,14 +42,14 @@ def evidence_after(
     at = slice(None), stage, episode.obs, episode.action
     moved = (episode.weight > 0) & ~episode.terminated
     _, edge = model.edges.locate(*at[1:], episode.next_obs, moved)
-    visits = model.visits[at]
+    visits, mass = model.visits[at], prior.concentration
     hits = jnp.where(episode.terminated, model.endings[at], model.moves[:, *edge])
 
     # Each row is foretold from the counts before it.
     pair = (stage * actions + episode.action) * states + episode.obs
     outcome = jnp.where(episode.terminated, states, episode.next_obs)
     same = (pair[:, None] == pair) & (episode.weight > 0)
-    since, trust = same & np.tri(len(pair), dtype=bool).T, _trust(visits[1:], tuning)
+    since, trust = same & np.tri(len(pair), dtype=bool).T, _trust(visits[1:], prior, tuning)
     found = hits[0] - (since & (outcome[:, None] == outcome)).sum(1) + trust * hits[1:, None]
     tried = visits[0] - since.sum(1) + trust * visits[1:, None]
     terms = jnp.log((found + mass / (states + 1)) / (tried + mass))
@@ -83,10 +84,10 @@ def _normalised(table: Array) -> Array:
     return table / table.sum(1, keepdims=True)
 
 
-def _trust(visits: Array, tuning: Tuning) -> Array:
+def _trust(visits: Array, prior: Prior, tuning: Tuning) -> Array:
     """[M, 3, ...] what one of a source's `visits` counts for."""
     near = tuning.near_visits / (tuning.near_visits + visits)
-    return jnp.stack([jnp.ones_like(near), near, jnp.zeros_like(near)], 1)
+    return jnp.stack([jnp.ones_like(near), near, tuning.local * prior.concentration * prior.locality / (visits + 1)], 1)
 
 
 def _log_rising(a: Array, n: Array) -> Array:

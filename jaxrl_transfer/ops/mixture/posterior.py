@@ -96,12 +96,12 @@ class Mixture(PyTree):
         plan = backward_induction(dynamics, rewards - self.origin, spec.horizon, allowed=spec.allowed)
         holds = 1 - self.probability[:, NEW]
         prior = self.prior.refitted(self.model, plan.values, holds, self.tuning)
-        evidence = hypotheses.outcome_evidence(self.model, prior.concentration, self.tuning)
+        evidence = hypotheses.outcome_evidence(self.model, prior, self.tuning)
         return self.replace(prior=prior, outcome_evidence=evidence)
 
     def after(self, episode: Transitions) -> Self:
         """With the evidence of a target episode that the model has just counted."""
-        known = self.model, self.prior.concentration, self.tuning
+        known = self.model, self.prior, self.tuning
         if len(episode.weight) > FEW_ROWS:
             return self.replace(outcome_evidence=hypotheses.outcome_evidence(*known))
         evidence = hypotheses.evidence_after(self.outcome_evidence, episode, *known)
@@ -111,13 +111,15 @@ class Mixture(PyTree):
         """With the hypotheses weighed on the present counts, and their shares improved."""
         prior, parts, visits = self.prior, self.components(), flat(self.model.visits)
         noise = jnp.maximum(prior.noise[0], flat(self.model.reward_variance[0]) / prior.spread**2)
-        variance = parts.reward_variance + noise / visits[0].clip(1)
+        mean = jnp.vstack([parts.reward, self._rewards[1:]])
+        variance = jnp.vstack([parts.reward_variance, prior.noise[0] / visits[1:].clip(1)])
+        variance += noise / visits[0].clip(1)
         variance += RESOLUTION**2 + (ROUNDING * prior.level / prior.spread) ** 2
         # Student's t, so that one rare payment is no change.
         freedom = visits[0] + self.tuning.noise_weight
-        surprise = jnp.log1p((self._rewards[0] - parts.reward) ** 2 / (variance * freedom))
+        surprise = jnp.log1p((self._rewards[0] - mean) ** 2 / (variance * freedom))
         rewards = jnp.where(visits[0] > 0, -((freedom + 1) * surprise + jnp.log(variance)) / 2, 0)
-        new, same, shifted = jnp.split(rewards, [1, len(visits)])
+        new, shifted, same = jnp.split(rewards, [1, len(visits)])
         evidence = self.outcome_evidence + jnp.stack(jnp.broadcast_arrays(same, shifted, new), 1)
         telling = (visits[0] > 0) & (visits[1:] > 0)
         shares, probability = hypotheses.weigh(
@@ -160,15 +162,15 @@ class Mixture(PyTree):
     def components(self) -> Components:
         prior, visits = self.prior, flat(self.model.visits)
         noise, worth = prior.worth(visits, self.tuning)
-        lump, worth = worth[0], jnp.vstack([0 * visits[0], visits[1:], worth[1:]])
+        lump, worth = worth[0], worth.at[0].set(0) + 0
         # A reward that is far less noisy than its label is learned sooner. Any other must keep
         # the label's weights, or its luck would not cancel that of the move.
         coupling = jnp.clip(2 * prior.noise[0] / (prior.noise.sum(0) + 1e-30), ROUNDING, 1)
         usual, shift = jnp.split(prior.effects.mean[:, 0], [1])
         sources, error = self._rewards[1:], prior.noise[0] / visits[1:].clip(1)
         variance = prior.reward_share[:, None] * prior.effects.variance
-        guided = jnp.vstack([usual, sources, sources + shift])
-        guided_variance = jnp.vstack([variance[0], error, error + variance[1:]])
+        guided = jnp.vstack([usual, sources + shift])
+        guided_variance = jnp.vstack([variance[0], error + variance[1:]])
         pull = coupling * lump / (worth + coupling * lump)
         weight = coupling * (worth + lump)
         return Components(
@@ -186,11 +188,8 @@ class Mixture(PyTree):
         """[K, P] of the components. Sources that may hold share by their inverse squared error."""
         visits, probability = flat(self.model.visits[1:]), self.probability
         doubt = jnp.where(visits > 0, probability[:, NEW], 1)
-        say = visits / (doubt * visits + 1)
-        same, shifted = say * probability[:, SAME], say * probability[:, SHIFTED]
-        new = doubt.prod(0)
-        share = (1 - new) / ((same + shifted).sum(0) + 1e-30)
-        return jnp.vstack([new, share * same, share * shifted])
+        say, new = (1 - doubt) * visits / (doubt * visits + 1), doubt.prod(0)
+        return jnp.vstack([new, (1 - new) * say / (say.sum(0) + 1e-30)])
 
     def mean(self) -> Model:
         """The posterior-mean dynamics and rewards."""
@@ -262,8 +261,8 @@ class Mixture(PyTree):
         """The components' counts and lump, summed with these `weights`, and the visits [1 + M, P]
         to which each regression's effects apply."""
         model, own = self.model, weights.sum(0)
-        _, same, shifted = jnp.split(weights * parts.worth, [1, len(model.visits)])
-        each = jnp.vstack([own, (same + shifted) / flat(model.visits[1:]).clip(1)])
+        shifted = (weights * parts.worth)[1:]
+        each = jnp.vstack([own, shifted / flat(model.visits[1:]).clip(1)])
         made_up = jnp.vstack([own * parts.lump, shifted])
         return model.pooled(unflat(each, model)), unflat(made_up[0], model), made_up
 

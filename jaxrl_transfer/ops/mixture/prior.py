@@ -138,7 +138,9 @@ class Prior(PyTree):
 
         following = unflat(after.mean(1), model)
         of_state = mean_where(unflat(seen, model), following)[..., None] + 0 * following
-        traits = [reward, jnp.sqrt(variance), flat(of_state), flat(following - of_state)]
+        traits = [reward, jnp.sqrt(variance), flat(following - of_state), flat(of_state)]
+        traits = _standardised(jnp.stack(traits, 1), seen.at[0].set(False)[:, None], spread)
+        traits = traits.at[0, -1].set(tuning.trend * _standardised(before.mean(0), seen.any(0), spread))
         fall = self.spread * self.effects.shared.mean(1, keepdims=True).at[0].set(0).clip(max=0)
         prior = self.replace(
             level=level,
@@ -150,7 +152,7 @@ class Prior(PyTree):
             locality=locality,
             directions=jax.vmap(_directions, (0, None))(values / spread, landing),
             noise=_noise(visits, jnp.stack([variance, scatter]) / spread**2, say, tuning),
-            traits=_standardised(jnp.stack(traits, 1), seen.at[0].set(False)[:, None], spread),
+            traits=traits,
         )
         return prior._with_effects(labels / spread, visits, say, actions, tuning)
 
@@ -190,7 +192,7 @@ class Prior(PyTree):
             )
             return prior.replace(
                 effects=effects,
-                noise_scale=scale.clip(max=2) ** tuning.kappa,
+                noise_scale=scale.clip(max=1) ** tuning.kappa,
                 reward_share=share,
                 shortfall=(effects.mean[0] - shifted[1:]).mean(1).clip(0),
             )

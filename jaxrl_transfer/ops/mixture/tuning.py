@@ -23,4 +23,7 @@ class Tuning(PyTree):
     kappa: float = 1.0
     same: float = 1.0
     known: float = 1.0
+    local: float = 1.0
+    trend: float = 1.0
+    limit: float = 1.0
     sampling: float = 1.2
