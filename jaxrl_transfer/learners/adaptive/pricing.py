@@ -41,22 +41,22 @@ def priced_plan(
     uses = (episodes + tuning.lifetime) * thin
     unknown = 1 - tuning.known * (visits > 0) * (1 - parts.coupling) * prior.reward_share[0].clip(max=1)
     variance = (weights / parts.total).sum(0) * parts.noise * unknown
-    sampling = jnp.log1p(uses * steps / episodes.clip(1) / states) * tuning.sampling * optimism
+    sampling = jnp.log1p(uses * steps / episodes.clip(1) / states) * optimism
     uses *= optimism**2
     lump = parts.lump
     unseen = (weights * jnp.minimum(lump, 1) / (parts.total * (parts.total + 1))).sum(0)
-    same = (posterior.probability[:, 0] * weights[1:]).sum(0)
-    doubt = 4 / patience * thin
+    same = weights[1 : len(model.visits)].sum(0)
+    doubt = thin / patience
     unlucky = unseen * (visits > 0)
     of_state = flat(model.visits[0].sum(-1, keepdims=True) + 0 * model.visits[0])
     frequented = (of_state + 1) * states / steps
     headroom = jnp.maximum(greatest - rewards, 0)
-    gain = prior.effects.variance[0] + tuning.upside * (prior.shortfall**2 * (flat(model.visits[1:]) > 0)).max(0, initial=0)
-    chance = weights[0] * (lump / parts.total[0]) ** 2 + doubt * (1 - weights[0]) / 4
+    gain = prior.effects.variance[0] + tuning.upside * ((prior.labels[0] - prior.labels[len(model.visits):]).clip(0) ** 2 * (flat(model.visits[1:]) > 0)).max(0, initial=0)
+    chance = weights[0] * (lump / parts.total[0]) ** 2 + doubt * (1 - weights[0])
     square = sampling * variance + uses / states * tuning.redrawn * frequented**tuning.often * chance * gain * unknown
     of_reward = tuning.limit * prior.reward_share[0].clip(max=1) * square
     square += _limited(of_reward, headroom) ** 2 - of_reward
-    square = square.clip(0) + uses / states * tuning.prize * thin * (unseen + doubt) ** 3 * headroom**2
+    square = square.clip(0) + uses / states * tuning.prize * thin * (unseen + doubt) ** 2 * headroom**2
     tables = (
         rewards,
         headroom,
@@ -64,7 +64,7 @@ def priced_plan(
         uses / states * (unseen + doubt * same) * tuning.best,
         uses * unlucky * tuning.nearby * prior.locality,
         uses * unlucky * tuning.hidden * ~known.all() / pairs / pairs / jnp.sqrt(frequented),
-        tuning.jitter * thin,
+        jnp.minimum(tuning.jitter, 1) * thin,
     )
 
     order = tie_order(None, *model.edges.pairs[1:], allowed=spec.allowed)

@@ -27,7 +27,7 @@ WAVES, MOST_ACTIONS = 3, 32
 """Smooth functions of the action's number, and actions that have an effect of their own."""
 TRAITS = 4
 """Features that say what a pair was like in a source. Each is a group."""
-GROUPS = 7 + TRAITS
+GROUPS = 8
 
 
 def smooth_basis(features: Array | None, states: int) -> Array:
@@ -58,7 +58,7 @@ def _action_factors(actions: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     groups += [(of_action, rows) for of_action in (one, waves) for rows in (coarse, fine)]
     features = [(f, row, g) for g, (fs, rows) in enumerate(groups) for f in fs for row in rows]
     of_action, row, group = map(np.array, zip(*features, strict=True))
-    return np.float32(of_action), row, np.append(group, len(groups) + np.arange(TRAITS))
+    return np.float32(of_action), row, np.append(group, [len(groups)] * TRAITS)
 
 
 def design(basis: Array, traits: Array, actions: int) -> Array:
@@ -104,7 +104,7 @@ class Effects(PyTree):
         return cls(jnp.full(GROUPS + 2, variance), mean, zero + variance, zero, root, zero)
 
     def improved(
-        self, features: Array, labels: Array, noise: Array, weight: Array, guess: Array, share: float
+        self, features: Array, labels: Array, noise: Array, weight: Array, guess: Array, most: Array, share: float
     ) -> Self:
         """One round: solve at the present variances, then update those.
 
@@ -137,6 +137,7 @@ class Effects(PyTree):
         size = jnp.append(size, (state_effects**2).sum() / len(labels))
         directions = jnp.append(directions, (leverage.sum() - fit.determined.sum()).clip(0))
         own = updated_scale(own, own, own + variance + noise, (held_out**2).mean(0), weight, guess)
+        own = jnp.minimum(own, most)
         variances = jnp.append(updated_variances(size, directions, share * own, 1), own)
         shared = labels[0] - residual[0]
         return type(self)(variances, labels - held_out, own + variance, shared, fit.root, precision)

@@ -72,7 +72,10 @@ def weigh(
     stages, states, actions = shape
     counted = counted.reshape(len(counted), 3, stages, actions, states)
     others = (counted.sum(3, keepdims=True) - counted).clip(0).reshape(evidence.shape)
-    return shares, _normalised((tuning.state_weight * shares + others) * likelihood)
+    odds = tuning.state_weight * shares + others
+    steep = shares[:, :2] ** tuning.sharp
+    odds = odds.at[:, :2].set(odds[:, :2].sum(1, keepdims=True) * _normalised(odds[:, :2] * steep + 1e-20))
+    return shares, _normalised(odds * likelihood)
 
 
 def first_shares(tuning: Tuning) -> Array:

@@ -20,7 +20,7 @@ from jaxrl_transfer.ops.dirichlet import LumpedDynamics, Model, recommended_plan
 from jaxrl_transfer.ops.mixture import hypotheses
 from jaxrl_transfer.ops.mixture.effects import Effects, design
 from jaxrl_transfer.ops.mixture.hypotheses import NEW, SAME, SHIFTED
-from jaxrl_transfer.ops.mixture.prior import ROUNDING, Prior, flat, unflat
+from jaxrl_transfer.ops.mixture.prior import ROUNDING, Prior, flat, next_sums, unflat
 from jaxrl_transfer.ops.mixture.tuning import Tuning
 from jaxrl_transfer.ops.planning import Plan, backward_induction, evaluate_policy
 
@@ -111,16 +111,27 @@ class Mixture(PyTree):
         """With the hypotheses weighed on the present counts, and their shares improved."""
         prior, parts, visits = self.prior, self.components(), flat(self.model.visits)
         noise = jnp.maximum(prior.noise[0], flat(self.model.reward_variance[0]) / prior.spread**2)
-        mean = jnp.vstack([parts.reward, self._rewards[1:]])
-        variance = jnp.vstack([parts.reward_variance, prior.noise[0] / visits[1:].clip(1)])
-        variance += noise / visits[0].clip(1)
-        variance += RESOLUTION**2 + (ROUNDING * prior.level / prior.spread) ** 2
-        # Student's t, so that one rare payment is no change.
-        freedom = visits[0] + self.tuning.noise_weight
-        surprise = jnp.log1p((self._rewards[0] - mean) ** 2 / (variance * freedom))
-        rewards = jnp.where(visits[0] > 0, -((freedom + 1) * surprise + jnp.log(variance)) / 2, 0)
-        new, shifted, same = jnp.split(rewards, [1, len(visits)])
-        evidence = self.outcome_evidence + jnp.stack(jnp.broadcast_arrays(same, shifted, new), 1)
+        count, freedom = visits[0].clip(1), visits[0] + self.tuning.noise_weight
+        after = next_sums(self.model, prior.probe[:, None], slice(1))[0, 0] / count
+
+        def student(error: Array, variance: Array) -> Array:
+            """With heavy tails, so that one rare payment is no change."""
+            variance += RESOLUTION**2 + (ROUNDING * prior.level / prior.spread) ** 2
+            surprise = (freedom + 1) * jnp.log1p(error**2 / (variance * freedom))
+            table = jnp.where(visits[0] > 0, -(surprise + jnp.log(variance)) / 2, 0)
+            new, same, shifted = jnp.split(table, [1, len(visits)])
+            return jnp.stack(jnp.broadcast_arrays(same, shifted, new), 1)
+
+        rewards = student(self._rewards[0] - parts.reward, parts.reward_variance + noise / count)
+        error = parts.noise / visits[1:].clip(1)
+        variance = jnp.vstack([prior.effects.variance[0], error, error + prior.effects.variance[1:]])
+        labels = student(self._rewards[0] + after - prior.labels, variance + parts.noise / count)
+        both = labels[:, :2].max(1)
+        labels = labels.at[:, 2].set(jnp.where(self.tuning.label == 2, both, labels[:, 2])) * (self.tuning.label > 0)
+        same, near, new = self.outcome_evidence.swapaxes(0, 1)
+        u = self.tuning.usemax
+        shifted = jnp.where(u == 0, jnp.maximum(same, new), jnp.where(u == 1, jnp.maximum(same, near), near))
+        evidence = jnp.stack([same, shifted, new], 1) + rewards + labels
         telling = (visits[0] > 0) & (visits[1:] > 0)
         shares, probability = hypotheses.weigh(
             evidence, telling, self.shares, self.model.edges.pairs, self.tuning
@@ -162,15 +173,15 @@ class Mixture(PyTree):
     def components(self) -> Components:
         prior, visits = self.prior, flat(self.model.visits)
         noise, worth = prior.worth(visits, self.tuning)
-        lump, worth = worth[0], worth.at[0].set(0) + 0
+        lump, worth = worth[0], jnp.vstack([0 * visits[0], visits[1:], worth[1:]])
         # A reward that is far less noisy than its label is learned sooner. Any other must keep
         # the label's weights, or its luck would not cancel that of the move.
         coupling = jnp.clip(2 * prior.noise[0] / (prior.noise.sum(0) + 1e-30), ROUNDING, 1)
         usual, shift = jnp.split(prior.effects.mean[:, 0], [1])
         sources, error = self._rewards[1:], prior.noise[0] / visits[1:].clip(1)
         variance = prior.reward_share[:, None] * prior.effects.variance
-        guided = jnp.vstack([usual, sources + shift])
-        guided_variance = jnp.vstack([variance[0], error + variance[1:]])
+        guided = jnp.vstack([usual, sources, sources + shift])
+        guided_variance = jnp.vstack([variance[0], error, error + variance[1:]])
         pull = coupling * lump / (worth + coupling * lump)
         weight = coupling * (worth + lump)
         return Components(
@@ -188,8 +199,9 @@ class Mixture(PyTree):
         """[K, P] of the components. Sources that may hold share by their inverse squared error."""
         visits, probability = flat(self.model.visits[1:]), self.probability
         doubt = jnp.where(visits > 0, probability[:, NEW], 1)
-        say, new = (1 - doubt) * visits / (doubt * visits + 1), doubt.prod(0)
-        return jnp.vstack([new, (1 - new) * say / (say.sum(0) + 1e-30)])
+        say, new = visits / (doubt * visits + 1), doubt.prod(0)
+        guided = jnp.vstack([say * probability[:, SAME], say * probability[:, SHIFTED]])
+        return jnp.vstack([new, (1 - new) * guided / (guided.sum(0) + 1e-30)])
 
     def mean(self) -> Model:
         """The posterior-mean dynamics and rewards."""
@@ -261,8 +273,8 @@ class Mixture(PyTree):
         """The components' counts and lump, summed with these `weights`, and the visits [1 + M, P]
         to which each regression's effects apply."""
         model, own = self.model, weights.sum(0)
-        shifted = (weights * parts.worth)[1:]
-        each = jnp.vstack([own, shifted / flat(model.visits[1:]).clip(1)])
+        _, same, shifted = jnp.split(weights * parts.worth, [1, len(model.visits)])
+        each = jnp.vstack([own, (same + shifted) / flat(model.visits[1:]).clip(1)])
         made_up = jnp.vstack([own * parts.lump, shifted])
         return model.pooled(unflat(each, model)), unflat(made_up[0], model), made_up
 

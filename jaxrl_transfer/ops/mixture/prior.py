@@ -68,7 +68,8 @@ class Prior(PyTree):
     noise_scale: Array
     effects: Effects
     reward_share: Array
-    shortfall: Array
+    probe: Array
+    labels: Array
     basis: Array
     traits: Array
 
@@ -93,7 +94,8 @@ class Prior(PyTree):
             noise_scale=one,
             effects=unfitted(jnp.full(sets, tuning.own_guess).at[0].set(1)),
             reward_share=jnp.ones(sets),
-            shortfall=jnp.zeros((sets - 1, pairs)),
+            probe=jnp.zeros((stages, states + 1)),
+            labels=jnp.zeros((2 * sets - 1, pairs)),
             basis=smooth_basis(spec.features, states),
             traits=jnp.zeros((sets, TRAITS, pairs)),
         )
@@ -102,11 +104,16 @@ class Prior(PyTree):
         """Whether rewards have come that are of another size than those it was fitted to."""
         return (self.extent < 0) | (_extent(model) > 2 * self.extent + ROUNDING * abs(self.level))
 
+    @property
+    def label_noise(self) -> Array:
+        reward, move = jnp.sqrt(self.noise)
+        return (reward - move) ** 2 + self.noise_scale * 2 * reward * move
+
     def worth(self, visits: Array, tuning: Tuning) -> tuple[Array, Array]:
         """The variance [P] of a visit's label, and the visits [D, P] that a prediction is worth."""
         variance = self.effects.variance
         # Outcomes not yet seen make a label noisier than its visits show.
-        noise = jnp.maximum(self.noise_scale * self.noise.sum(0), self.concentration * variance[0])
+        noise = jnp.maximum(self.label_noise, self.concentration * variance[0])
         worth = 1 / (variance / noise + (1 / visits).at[0].set(0) + 1 / tuning.most_worth)
         return noise, worth
 
@@ -122,7 +129,7 @@ class Prior(PyTree):
 
         sets = values.shape[1] + 1
         squares = (values**2).sum(1, keepdims=True)
-        means = _next_means(model, jnp.hstack([values, squares])) / visits.clip(1)[:, None]
+        means = next_sums(model, jnp.hstack([values, squares])) / visits.clip(1)[:, None]
         after, scatter = means[:, :-1], (means[:, -1] - (means[:, :-1] ** 2).sum(1)).clip(0) / sets
         before = flat(values[..., :-1, None].swapaxes(0, 1).repeat(actions, -1))
         kept, held = ((say[:, None] * before * x).sum() + 1e-30 for x in (after, before))
@@ -150,11 +157,13 @@ class Prior(PyTree):
             concentration=_concentration(Counts.of(model), self.concentration),
             landing=landing,
             locality=locality,
+            probe=values.sum(1) / sets / spread,
             directions=jax.vmap(_directions, (0, None))(values / spread, landing),
             noise=_noise(visits, jnp.stack([variance, scatter]) / spread**2, say, tuning),
             traits=traits,
         )
-        return prior._with_effects(labels / spread, visits, say, actions, tuning)
+        prior = prior._with_effects(labels / spread, visits, say, actions, tuning)
+        return prior.replace(labels=prior.labels + locality * before.sum(0) / sets / spread)
 
     def _with_effects(
         self, labels: Array, visits: Array, say: Array, actions: int, tuning: Tuning
@@ -166,7 +175,7 @@ class Prior(PyTree):
         weight = say * say[0]
         weight = jnp.minimum(weight / (mean_where(weight, weight)[:, None] + 1e-30), 1)
         weight = weight.at[0].set(say.max(0))
-        improve = jax.vmap(Effects.improved, (0, 0, 0, 0, 0, 0, None))
+        improve = jax.vmap(Effects.improved, (0, 0, 0, 0, 0, 0, 0, None))
 
         def one_round(_: Array, prior: Self) -> Self:
             # What is usual is read from the target's labels, and from the sources' once shifted.
@@ -176,15 +185,15 @@ class Prior(PyTree):
             usual = (worth[:, None] * shifted).sum(0) / total
             targets = jnp.where(is_shift[..., None], labels[0] - labels, usual)
             errors = jnp.where(is_shift, 1 / visits[0].clip(1) + 1 / visits.clip(1), 1 / total)
-            noise = prior.noise_scale * self.noise.sum(0) * errors
+            noise = prior.label_noise * errors
             effects = improve(
-                prior.effects, features, targets, noise, weight, guess, tuning.group_guess
+                prior.effects, features, targets, noise, weight, guess, jnp.where(is_shift[:, 0], tuning.most_own, jnp.inf), tuning.group_guess
             )
 
             squares, variance = (targets - effects.mean) ** 2, effects.variance
             measured = weight * jnp.where(is_shift, 1, visits[0] / total)
             scale = updated_scale(
-                prior.noise_scale, noise, noise + variance, squares.mean(1), measured, 1.0
+                prior.noise_scale, prior.noise_scale * 2 * jnp.sqrt(self.noise).prod(0) * errors, noise + variance, squares.mean(1), measured, 1.0
             )
             part = prior.reward_share[:, None] * variance
             share = jax.vmap(updated_scale, (0, 0, 0, 0, 0, None))(
@@ -194,7 +203,7 @@ class Prior(PyTree):
                 effects=effects,
                 noise_scale=scale.clip(max=1) ** tuning.kappa,
                 reward_share=share,
-                shortfall=(effects.mean[0] - shifted[1:]).mean(1).clip(0),
+                labels=jnp.vstack([effects.mean[:1], labels[1:], labels[1:] + effects.mean[1:]]).mean(1),
             )
 
         return jax.lax.fori_loop(0, ROUNDS, one_round, self)
@@ -234,15 +243,15 @@ def _next_values(values: Array, stages: int, count: int) -> Array:
     return values[None, (len(values) - 1 - left).clip(0)]
 
 
-def _next_means(model: EmpiricalModel, values: Array) -> Array:
+def next_sums(model: EmpiricalModel, values: Array, sets: slice = slice(None)) -> Array:
     """[D, N, P] sums over each pair's visits of `values` [T, N, S + 1]."""
 
     def sums(moves: Array, values: Array) -> Array:
         stages = jnp.arange(len(values))
         return jax.lax.map(lambda h: model.edges.expect(moves, h, values[h, :-1]), stages).ravel()
 
-    moved = jax.vmap(jax.vmap(sums, (None, 1)), (0, None))(model.moves.astype(float), values)
-    return moved + flat(model.endings[:, None] * values[..., -1].T[..., None, None])
+    moved = jax.vmap(jax.vmap(sums, (None, 1)), (0, None))(model.moves[sets].astype(float), values)
+    return moved + flat(model.endings[sets, None] * values[..., -1].T[..., None, None])
 
 
 def _directions(values: Array, landing: Array) -> Array:
