@@ -22,8 +22,10 @@ from jaxrl_transfer.ops.mixture.tuning import Tuning
 
 Generator = np.random.Generator
 STATES, HORIZON = 24, 14
-ROWS, COLUMNS = 4, 5
+HEIGHT, WIDTH = 4, 5
 EPISODES = 500
+TUNING, HELD_OUT = 1000, 100_000
+"""The first numbers of the problems that are tuned on, and of those that are not."""
 
 
 class Tunable(Adaptive):
@@ -32,6 +34,11 @@ class Tunable(Adaptive):
     @property
     def tuning(self) -> Tuning:
         return self.constants
+
+
+def with_constants(transfer: bool, **changes: float) -> Tunable:
+    s = {k: changes.pop(k) for k in ("optimism", "patience") if k in changes}
+    return Tunable(transfer=transfer, constants=Tuning(**changes), **s)
 
 
 def built(name: str, rng: Generator, **settings: Any) -> FixedTask:
@@ -75,10 +82,10 @@ def operation(name: str, size: dict[str, int], rng: Generator, **ends: tuple[flo
 
 def grid(success: float, stuck: Any, pays: Any, ends: bool, turn: int = 0) -> TabularMDP:
     """Start at the top left. The cells that are `stuck` hold for ever, or end the episode."""
-    count = ROWS * COLUMNS
-    cells = np.indices((ROWS, COLUMNS)).reshape(2, -1).T
-    ahead = (cells[:, None] + [(0, -1), (1, 0), (0, 1), (-1, 0)]).clip(0, (ROWS - 1, COLUMNS - 1))
-    successor = np.vstack([ahead @ (COLUMNS, 1), [count] * 4])
+    count = HEIGHT * WIDTH
+    cells = np.indices((HEIGHT, WIDTH)).reshape(2, -1).T
+    ahead = (cells[:, None] + [(0, -1), (1, 0), (0, 1), (-1, 0)]).clip(0, (HEIGHT - 1, WIDTH - 1))
+    successor = np.vstack([ahead @ (WIDTH, 1), [count] * 4])
     successor[stuck], successor[count - 1] = np.array(stuck, int)[:, None], count
     aside = (np.arange(4) - np.arange(4)[:, None] - turn) % 4
     chance = np.array([success, (1 - success) / 2, 0, (1 - success) / 2])[aside]
@@ -91,14 +98,14 @@ def grid(success: float, stuck: Any, pays: Any, ends: bool, turn: int = 0) -> Ta
         np.arange(count + 1) == 0,
         ends & np.isin(successor, [*stuck, count - 1]),
         reward_bounds=(pays.min(), pays.max()),
-        features=np.vstack([cells, (ROWS, COLUMNS)]),
+        features=np.vstack([cells, (HEIGHT, WIDTH)]),
     )
 
 
 def room(rng: Generator, change: str) -> FixedTask:
     """Traps, a cell that pays a little at every step, and a way out that pays once."""
     prize, other = rng.choice([8, 9, 12, 13, 14, 16, 17], 2, replace=False)
-    moves = np.abs(np.arange(20) // COLUMNS - prize // COLUMNS) + np.abs(np.arange(20) % 5 - prize % 5)
+    moves = np.abs(np.arange(20) // WIDTH - prize // WIDTH) + np.abs(np.arange(20) % 5 - prize % 5)
     traps = list(rng.permutation(np.flatnonzero(moves[:19] == 1))[:2])
     pays, moved = np.zeros((2, 21))
     pays[[6, prize, 19]] = moved[[6, other, 19]] = 0.02, rng.uniform(0.1, 0.2), 1
@@ -163,6 +170,7 @@ KINDS: dict[str, Callable[[Generator], FixedTask]] = {
 }
 ALONE = "markdown", "inventory", "random-few", "room-traps", "lake-near", "ledge", "chain"
 """The kinds that are also played with no source, so that `transfer = false` is tuned too."""
+ROWS = [(kind, True) for kind in KINDS] + [(kind, False) for kind in ALONE]
 
 
 @functools.cache

@@ -4,20 +4,20 @@ from jaxrl_transfer.core.pytree import PyTree
 
 
 class Tuning(PyTree):
-    near_visits: float = 6.0
-    first_share: float = 0.7
-    state_weight: float = 10.0
-    noise_weight: float = 10.0
-    most_worth: float = 60.0
-    own_guess: float = 0.05
+    near_visits: float = 4.0
+    first_share: float = 0.6
+    state_weight: float = 8.0
+    noise_weight: float = 6.0
+    most_worth: float = 35.0
+    own_guess: float = 0.1
     group_guess: float = 0.5
-    lifetime: float = 200.0
-    redrawn: float = 30.0
-    best: float = 0.3
-    nearby: float = 8.0
-    hidden: float = 20.0
-    prize: float = 3.0
-    jitter: float = 0.8
+    lifetime: float = 160.0
+    redrawn: float = 25.0
+    best: float = 0.25
+    nearby: float = 5.0
+    hidden: float = 11.0
+    prize: float = 2.2
+    jitter: float = 0.5
     often: float = 0.5
     upside: float = 1.0
     kappa: float = 1.0
@@ -29,4 +29,4 @@ class Tuning(PyTree):
     label: float = 2.0
     usemax: float = 1.0
     most_own: float = 100.0
-    sharp: float = 2.0
+    sharp: float = 4.0
