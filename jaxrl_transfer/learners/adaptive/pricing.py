@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.ops.device.sampling import uniforms
 from jaxrl_transfer.ops.mixture.posterior import Mixture
-from jaxrl_transfer.ops.mixture.prior import flat, unflat
+from jaxrl_transfer.ops.mixture.prior import flat, next_sums, unflat
 from jaxrl_transfer.ops.planning import Plan, greedy_sweep, tie_order
 
 
@@ -28,7 +28,13 @@ def priced_plan(
 ) -> Plan:
     """The best plan on the posterior mean plus prices, in the labels' standard units."""
     model, prior, tuning = posterior.model, posterior.prior, posterior.tuning
-    parts, weights, (dynamics, rewards) = posterior.components(), posterior.weights(), posterior.mean()
+    parts, weights = posterior.components(), posterior.weights()
+    visits = flat(model.visits[0])
+    own = posterior._rewards[0] + next_sums(model, prior.probe[:, None], slice(1))[0, 0] / visits.clip(1)
+    labels = (1 - visits / parts.total) * (prior.labels - own)
+    better = labels > (weights * labels).sum(0)
+    tilted = weights * (1 + better * tuning.tilt * optimism**2 * (episodes + tuning.lifetime) / (visits + 1))
+    dynamics, rewards = posterior.mean(tilted / tilted.sum(0))
     visits, seen = flat(model.visits[0]), model.visits.any(0)
     known = seen.any((0, 2))
     states, pairs = seen.any(-1).sum().clip(1), seen.sum().clip(1)
@@ -61,7 +67,7 @@ def priced_plan(
         rewards,
         headroom,
         square,
-        uses / states * (unseen + doubt * same) * tuning.best,
+        uses / states * (unseen + doubt * same + tuning.alone * thin * (weights[1 : len(model.visits)] * posterior.shares[:, 2:4].sum(1)).sum(0)) * tuning.best,
         uses * unlucky * tuning.nearby * prior.locality,
         uses * unlucky * tuning.hidden * ~known.all() / pairs / pairs / jnp.sqrt(frequented),
         jnp.minimum(tuning.jitter, 1) * thin,

@@ -13,7 +13,7 @@ from jaxrl_transfer.ops.counts import EmpiricalModel
 from jaxrl_transfer.ops.mixture.prior import Prior, flat
 from jaxrl_transfer.ops.mixture.tuning import Tuning
 
-SAME, SHIFTED, NEW = range(3)
+SAME, SHIFTED, NEW, MOVED, REPRICED = range(5)
 
 
 def outcome_evidence(model: EmpiricalModel, prior: Prior, tuning: Tuning) -> Array:
@@ -70,7 +70,7 @@ def weigh(
     shares = _normalised(first_shares(tuning) + counted.sum(2, keepdims=True))
     # A change to a state, such as a new wall or hole, tends to reach all of its actions.
     stages, states, actions = shape
-    counted = counted.reshape(len(counted), 3, stages, actions, states)
+    counted = counted.reshape(len(counted), 5, stages, actions, states)
     others = (counted.sum(3, keepdims=True) - counted).clip(0).reshape(evidence.shape)
     odds = tuning.state_weight * shares + others
     steep = shares[:, :2] ** tuning.sharp
@@ -80,7 +80,7 @@ def weigh(
 
 def first_shares(tuning: Tuning) -> Array:
     """[3, 1] the pairs that are taken to have been seen under each hypothesis before any is."""
-    return jnp.array([tuning.same, tuning.first_share, tuning.first_share])[:, None]
+    return jnp.array([tuning.same, tuning.first_share, tuning.first_share, tuning.moved, tuning.repriced])[:, None]
 
 
 def _normalised(table: Array) -> Array:

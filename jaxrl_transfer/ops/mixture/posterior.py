@@ -84,17 +84,17 @@ class Mixture(PyTree):
     def unfitted(cls, model: EmpiricalModel, spec: Spec, tuning: Tuning) -> Self:
         """The posterior before anything is learned across pairs, or any evidence is weighed."""
         tuning = jax.tree.map(lambda x: jnp.asarray(x, float), tuning)
-        zero = jnp.zeros((len(model.visits) - 1, 3, model.visits[0].size))
+        zero = jnp.zeros((len(model.visits) - 1, 5, model.visits[0].size))
         first = hypotheses.first_shares(tuning)
         shares = zero + first / first.sum()
         prior = Prior.unfitted(model, spec, tuning)
-        return cls(model, tuning, prior, zero, shares[..., :1], shares)
+        return cls(model, tuning, prior, zero[:, :3], shares[..., :1], shares)
 
     def refitted(self, spec: Spec) -> Self:
         """With the prior fitted further, to the labels of the best plan on the present mean."""
         dynamics, rewards = self.mean()
         plan = backward_induction(dynamics, rewards - self.origin, spec.horizon, allowed=spec.allowed)
-        holds = 1 - self.probability[:, NEW]
+        holds = self.probability[:, :NEW].sum(1)
         prior = self.prior.refitted(self.model, plan.values, holds, self.tuning)
         evidence = hypotheses.outcome_evidence(self.model, prior, self.tuning)
         return self.replace(prior=prior, outcome_evidence=evidence)
@@ -132,6 +132,8 @@ class Mixture(PyTree):
         u = self.tuning.usemax
         shifted = jnp.where(u == 0, jnp.maximum(same, new), jnp.where(u == 1, jnp.maximum(same, near), near))
         evidence = jnp.stack([same, shifted, new], 1) + rewards + labels
+        more = jnp.stack([new + rewards[:, 0], same + rewards[:, 2]], 1) + labels[:, 2:]
+        evidence = jnp.hstack([evidence, more])
         telling = (visits[0] > 0) & (visits[1:] > 0)
         shares, probability = hypotheses.weigh(
             evidence, telling, self.shares, self.model.edges.pairs, self.tuning
@@ -198,14 +200,17 @@ class Mixture(PyTree):
     def weights(self) -> Array:
         """[K, P] of the components. Sources that may hold share by their inverse squared error."""
         visits, probability = flat(self.model.visits[1:]), self.probability
-        doubt = jnp.where(visits > 0, probability[:, NEW], 1)
+        noise = self.prior.noise
+        coupling = jnp.clip(2 * noise[0] / (noise.sum(0) + 1e-30), ROUNDING, 1)
+        same = probability[:, SAME] + probability[:, 4] * (1 - coupling) * (flat(self.model.visits[0]) > 0)
+        doubt = jnp.where(visits > 0, (1 - same - probability[:, SHIFTED]).clip(0), 1)
         say, new = visits / (doubt * visits + 1), doubt.prod(0)
-        guided = jnp.vstack([say * probability[:, SAME], say * probability[:, SHIFTED]])
+        guided = jnp.vstack([say * same, say * probability[:, SHIFTED]])
         return jnp.vstack([new, (1 - new) * guided / (guided.sum(0) + 1e-30)])
 
-    def mean(self) -> Model:
+    def mean(self, weights=None) -> Model:
         """The posterior-mean dynamics and rewards."""
-        parts, weights, landing = self.components(), self.weights(), self.prior.landing
+        parts, weights, landing = self.components(), self.weights() if weights is None else weights, self.prior.landing
         # Each component's mean is its counts over their total, so the mixture's is a pooling too.
         counts, lump, made_up = self._pooled(parts, weights / parts.total)
         ended = counts.endings + lump * landing[-1]
