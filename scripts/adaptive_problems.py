@@ -76,7 +76,9 @@ def operation(name: str, size: dict[str, int], rng: Generator, **ends: tuple[flo
     """The source is near one of each parameter's `ends`, and the target near the other."""
     settings, order = {}, rng.permutation(2)
     for key, pair in ends.items():
-        settings[key], settings[f"source_{key}"] = (pair[i] * rng.uniform(0.85, 1.15) for i in order)
+        settings[key], settings[f"source_{key}"] = (
+            pair[i] * rng.uniform(0.85, 1.15) for i in order
+        )
     return padded(name, rng, **size, **settings)
 
 

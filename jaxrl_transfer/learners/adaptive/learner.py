@@ -13,7 +13,7 @@ from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
 from jaxrl_transfer.ops.device.lanes import when
 from jaxrl_transfer.ops.dirichlet import create_model
 from jaxrl_transfer.ops.mixture.posterior import Mixture
-from jaxrl_transfer.ops.mixture.tuning import Tuning
+from jaxrl_transfer.ops.mixture.tuning import OPTIMISM, PATIENCE, Tuning
 from jaxrl_transfer.ops.planning import Plan
 
 SURE = 0.95
@@ -40,9 +40,11 @@ class Adaptive(TabularLearner):
     heeds_allowed = True
     cache = (".beliefs",)
 
-    optimism: float = setting(0.1, doc="Multiplies what a check of a pair is worth.", above=0)
+    optimism: float = setting(OPTIMISM, doc="Multiplies what a check of a pair is worth.", above=0)
     patience: float = setting(
-        20.0, doc="Higher leaves a pair that a source vouches for unchecked for longer.", above=0
+        PATIENCE,
+        doc="Higher leaves a pair that a source vouches for unchecked for longer.",
+        above=0,
     )
     transfer: bool = setting(True, doc="Whether to use the sources. Without, it is a baseline.")
 
@@ -87,7 +89,9 @@ class Adaptive(TabularLearner):
     def add_sources(self, state: AdaptiveState, sources: Transitions) -> AdaptiveState:
         sources, prior = self._heeded(sources), state.beliefs.prior
         many = sources.weight.sum(dtype=float) > 0.1 * state.model.visits[1:].sum(dtype=float)
-        beliefs = state.beliefs.replace(prior=prior.replace(extent=jnp.where(many, -1, prior.extent)))
+        beliefs = state.beliefs.replace(
+            prior=prior.replace(extent=jnp.where(many, -1, prior.extent))
+        )
         return state.replace(model=state.model.add_sources(sources), beliefs=beliefs)
 
     def _heeded(self, sources: Transitions) -> Transitions:

@@ -26,7 +26,7 @@ COARSE, FINE = 3, 6
 WAVES, MOST_ACTIONS = 3, 32
 """Smooth functions of the action's number, and actions that have an effect of their own."""
 TRAITS = 4
-"""Features that say what a pair was like in a source. Each is a group."""
+"""Features that say what a pair was like in a source."""
 GROUPS = 8
 
 
@@ -104,7 +104,13 @@ class Effects(PyTree):
         return cls(jnp.full(GROUPS + 2, variance), mean, zero + variance, zero, root, zero)
 
     def improved(
-        self, features: Array, labels: Array, noise: Array, weight: Array, guess: Array, most: Array, share: float
+        self,
+        features: Array,
+        labels: Array,
+        noise: Array,
+        weight: Array,
+        guess: float,
+        share: float,
     ) -> Self:
         """One round: solve at the present variances, then update those.
 
@@ -137,7 +143,6 @@ class Effects(PyTree):
         size = jnp.append(size, (state_effects**2).sum() / len(labels))
         directions = jnp.append(directions, (leverage.sum() - fit.determined.sum()).clip(0))
         own = updated_scale(own, own, own + variance + noise, (held_out**2).mean(0), weight, guess)
-        own = jnp.minimum(own, most)
         variances = jnp.append(updated_variances(size, directions, share * own, 1), own)
         shared = labels[0] - residual[0]
         return type(self)(variances, labels - held_out, own + variance, shared, fit.root, precision)

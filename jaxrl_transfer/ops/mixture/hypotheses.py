@@ -10,18 +10,17 @@ from jax import Array
 
 from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.ops.counts import EmpiricalModel
-from jaxrl_transfer.ops.mixture.prior import Prior, flat
+from jaxrl_transfer.ops.mixture.prior import flat
 from jaxrl_transfer.ops.mixture.tuning import Tuning
 
-SAME, SHIFTED, NEW, MOVED, REPRICED = range(5)
+SAME, SHIFTED, NEW = range(3)
 
 
-def outcome_evidence(model: EmpiricalModel, prior: Prior, tuning: Tuning) -> Array:
+def outcome_evidence(model: EmpiricalModel, mass: Array, tuning: Tuning) -> Array:
     """The Dirichlet-multinomial of the target's outcomes, less a term that the hypotheses share.
 
     Its prior is the source's counts, as far as the hypothesis trusts them, and a flat `mass`.
     """
-    mass = prior.concentration
     edges, each = model.edges, mass / (model.edges.pairs[1] + 1)
 
     def of(moves: Array, endings: Array, visits: Array, trust: Array) -> Array:
@@ -30,11 +29,11 @@ def outcome_evidence(model: EmpiricalModel, prior: Prior, tuning: Tuning) -> Arr
         return flat(evidence - _log_rising(trust * visits + mass, model.visits[0]))
 
     sources = model.moves[1:], model.endings[1:], model.visits[1:]
-    return jax.vmap(jax.vmap(of, (None, None, None, 0)))(*sources, _trust(sources[2], prior, tuning))
+    return jax.vmap(jax.vmap(of, (None, None, None, 0)))(*sources, _trust(sources[2], tuning))
 
 
 def evidence_after(
-    evidence: Array, episode: Transitions, model: EmpiricalModel, prior: Prior, tuning: Tuning
+    evidence: Array, episode: Transitions, model: EmpiricalModel, mass: Array, tuning: Tuning
 ) -> Array:
     """`outcome_evidence` once `model` has counted a short episode, at the cost of its rows alone."""
     stages, states, actions = model.edges.pairs
@@ -42,14 +41,14 @@ def evidence_after(
     at = slice(None), stage, episode.obs, episode.action
     moved = (episode.weight > 0) & ~episode.terminated
     _, edge = model.edges.locate(*at[1:], episode.next_obs, moved)
-    visits, mass = model.visits[at], prior.concentration
+    visits = model.visits[at]
     hits = jnp.where(episode.terminated, model.endings[at], model.moves[:, *edge])
 
     # Each row is foretold from the counts before it.
     pair = (stage * actions + episode.action) * states + episode.obs
     outcome = jnp.where(episode.terminated, states, episode.next_obs)
     same = (pair[:, None] == pair) & (episode.weight > 0)
-    since, trust = same & np.tri(len(pair), dtype=bool).T, _trust(visits[1:], prior, tuning)
+    since, trust = same & np.tri(len(pair), dtype=bool).T, _trust(visits[1:], tuning)
     found = hits[0] - (since & (outcome[:, None] == outcome)).sum(1) + trust * hits[1:, None]
     tried = visits[0] - since.sum(1) + trust * visits[1:, None]
     terms = jnp.log((found + mass / (states + 1)) / (tried + mass))
@@ -58,39 +57,26 @@ def evidence_after(
     return evidence.at[..., pair].set(evidence[..., pair] + sums)
 
 
-def weigh(
-    evidence: Array, telling: Array, shares: Array, shape: tuple[int, int, int], tuning: Tuning
-) -> tuple[Array, Array]:
-    """One round of expectation-maximisation on the `telling` [M, P] pairs.
-
-    Returns how common each hypothesis is, [M, 3, 1] like `shares`, and its chance at each pair.
-    """
-    likelihood = jnp.exp(evidence - evidence.max(1, keepdims=True))
-    counted = telling[:, None] * _normalised(shares * likelihood)
-    shares = _normalised(first_shares(tuning) + counted.sum(2, keepdims=True))
-    # A change to a state, such as a new wall or hole, tends to reach all of its actions.
-    stages, states, actions = shape
-    counted = counted.reshape(len(counted), 5, stages, actions, states)
-    others = (counted.sum(3, keepdims=True) - counted).clip(0).reshape(evidence.shape)
-    odds = tuning.state_weight * shares + others
-    steep = shares[:, :2] ** tuning.sharp
-    odds = odds.at[:, :2].set(odds[:, :2].sum(1, keepdims=True) * _normalised(odds[:, :2] * steep + 1e-20))
-    return shares, _normalised(odds * likelihood)
+def weighed(shares: Array, likelihood: Array) -> Array:
+    """The chance of each hypothesis at each pair, given how common each is: [M, 3, 1]."""
+    joint = shares * likelihood
+    return joint / joint.sum(1, keepdims=True)
 
 
-def first_shares(tuning: Tuning) -> Array:
-    """[3, 1] the pairs that are taken to have been seen under each hypothesis before any is."""
-    return jnp.array([tuning.same, tuning.first_share, tuning.first_share, tuning.moved, tuning.repriced])[:, None]
+def fitted_shares(shares: Array, likelihood: Array, telling: Array, rounds: int) -> Array:
+    """Expectation-maximisation on the `telling` [M, P] pairs, and one made-up pair of each kind."""
+
+    def update(_: Array | None, shares: Array) -> Array:
+        counted = 1 + (telling[:, None] * weighed(shares, likelihood)).sum(2, keepdims=True)
+        return counted / counted.sum(1, keepdims=True)
+
+    return jax.lax.fori_loop(0, rounds, update, shares) if rounds > 1 else update(None, shares)
 
 
-def _normalised(table: Array) -> Array:
-    return table / table.sum(1, keepdims=True)
-
-
-def _trust(visits: Array, prior: Prior, tuning: Tuning) -> Array:
+def _trust(visits: Array, tuning: Tuning) -> Array:
     """[M, 3, ...] what one of a source's `visits` counts for."""
     near = tuning.near_visits / (tuning.near_visits + visits)
-    return jnp.stack([jnp.ones_like(near), near, tuning.local * prior.concentration * prior.locality / (visits + 1)], 1)
+    return jnp.stack([jnp.ones_like(near), near, jnp.zeros_like(near)], 1)
 
 
 def _log_rising(a: Array, n: Array) -> Array:

@@ -50,14 +50,14 @@ class Components(NamedTuple):
     reward: Array
     reward_variance: Array
     reward_kept: Array
-    coupling: Array
 
 
 class Mixture(PyTree):
     """The posterior given an `EmpiricalModel` of P = T x S x A pairs and M sources.
 
     Attributes:
-        outcome_evidence, probability: [M, 3, P] of each hypothesis, for each source and pair.
+        outcome_evidence: [M, 3, P] for each source, hypothesis and pair.
+        likelihood: [M, 3, P] of its outcomes and its rewards together, in proportion.
         shares: [M, 3, 1] how common each hypothesis is.
     """
 
@@ -66,7 +66,7 @@ class Mixture(PyTree):
     prior: Prior
     outcome_evidence: Array
     shares: Array
-    probability: Array
+    likelihood: Array
 
     @classmethod
     def of(cls, model: EmpiricalModel, spec: Spec | None = None) -> Self:
@@ -75,8 +75,7 @@ class Mixture(PyTree):
         spec = spec or Spec(stages if stages > 1 else USUAL_HORIZON, actions, states)
 
         def sweep(_: Array, mixture: Self) -> Self:
-            refitted = mixture.refitted(spec)
-            return jax.lax.fori_loop(0, SHARE_UPDATES, lambda _, x: x.weighed(), refitted)
+            return mixture.refitted(spec).weighed(SHARE_UPDATES)
 
         return jax.lax.fori_loop(0, SWEEPS, sweep, cls.unfitted(model, spec, Tuning()))
 
@@ -84,73 +83,70 @@ class Mixture(PyTree):
     def unfitted(cls, model: EmpiricalModel, spec: Spec, tuning: Tuning) -> Self:
         """The posterior before anything is learned across pairs, or any evidence is weighed."""
         tuning = jax.tree.map(lambda x: jnp.asarray(x, float), tuning)
-        zero = jnp.zeros((len(model.visits) - 1, 5, model.visits[0].size))
-        first = hypotheses.first_shares(tuning)
-        shares = zero + first / first.sum()
+        zero = jnp.zeros((len(model.visits) - 1, 3, model.visits[0].size))
         prior = Prior.unfitted(model, spec, tuning)
-        return cls(model, tuning, prior, zero[:, :3], shares[..., :1], shares)
+        return cls(model, tuning, prior, zero, zero[..., :1] + 1 / 3, zero + 1)
 
     def refitted(self, spec: Spec) -> Self:
         """With the prior fitted further, to the labels of the best plan on the present mean."""
         dynamics, rewards = self.mean()
-        plan = backward_induction(dynamics, rewards - self.origin, spec.horizon, allowed=spec.allowed)
-        holds = self.probability[:, :NEW].sum(1)
+        plan = backward_induction(
+            dynamics, rewards - self.origin, spec.horizon, allowed=spec.allowed
+        )
+        holds = 1 - self.probability[:, NEW]
         prior = self.prior.refitted(self.model, plan.values, holds, self.tuning)
-        evidence = hypotheses.outcome_evidence(self.model, prior, self.tuning)
+        evidence = hypotheses.outcome_evidence(self.model, prior.concentration, self.tuning)
         return self.replace(prior=prior, outcome_evidence=evidence)
 
     def after(self, episode: Transitions) -> Self:
         """With the evidence of a target episode that the model has just counted."""
-        known = self.model, self.prior, self.tuning
+        known = self.model, self.prior.concentration, self.tuning
         if len(episode.weight) > FEW_ROWS:
             return self.replace(outcome_evidence=hypotheses.outcome_evidence(*known))
         evidence = hypotheses.evidence_after(self.outcome_evidence, episode, *known)
         return self.replace(outcome_evidence=evidence)
 
-    def weighed(self) -> Self:
+    def weighed(self, rounds: int = 1) -> Self:
         """With the hypotheses weighed on the present counts, and their shares improved."""
-        prior, parts, visits = self.prior, self.components(), flat(self.model.visits)
+        prior, parts, visits = self.prior, self.components(), flat(self.model.visits[0])
         noise = jnp.maximum(prior.noise[0], flat(self.model.reward_variance[0]) / prior.spread**2)
-        count, freedom = visits[0].clip(1), visits[0] + self.tuning.noise_weight
-        after = next_sums(self.model, prior.probe[:, None], slice(1))[0, 0] / count
+        variance = parts.reward_variance + noise / visits.clip(1)
+        variance += RESOLUTION**2 + (ROUNDING * prior.level / prior.spread) ** 2
+        # Student's t, so that one rare payment is no change.
+        freedom = visits + self.tuning.noise_weight
+        surprise = jnp.log1p((self._rewards[0] - parts.reward) ** 2 / (variance * freedom))
+        rewards = jnp.where(visits > 0, -((freedom + 1) * surprise + jnp.log(variance)) / 2, 0)
+        new, same, shifted = jnp.split(rewards, [1, len(self.model.visits)])
+        # Where a shift takes the outcomes is not modelled, so they never count against it and
+        # for no change: a few visits would always do that.
+        shifted += (self.outcome_evidence[:, SAME] - self.outcome_evidence[:, SHIFTED]).clip(0)
+        evidence = self.outcome_evidence + jnp.stack(jnp.broadcast_arrays(same, shifted, new), 1)
+        likelihood = jnp.exp(evidence - evidence.max(1, keepdims=True))
+        shares = hypotheses.fitted_shares(self.shares, likelihood, self._telling, rounds)
+        return self.replace(shares=shares, likelihood=likelihood)
 
-        def student(error: Array, variance: Array) -> Array:
-            """With heavy tails, so that one rare payment is no change."""
-            variance += RESOLUTION**2 + (ROUNDING * prior.level / prior.spread) ** 2
-            surprise = (freedom + 1) * jnp.log1p(error**2 / (variance * freedom))
-            table = jnp.where(visits[0] > 0, -(surprise + jnp.log(variance)) / 2, 0)
-            new, same, shifted = jnp.split(table, [1, len(visits)])
-            return jnp.stack(jnp.broadcast_arrays(same, shifted, new), 1)
+    @property
+    def probability(self) -> Array:
+        """[M, 3, P] of the hypotheses, for prediction.
 
-        rewards = student(self._rewards[0] - parts.reward, parts.reward_variance + noise / count)
-        error = parts.noise / visits[1:].clip(1)
-        variance = jnp.vstack([prior.effects.variance[0], error, error + prior.effects.variance[1:]])
-        labels = student(self._rewards[0] + after - prior.labels, variance + parts.noise / count)
-        both = labels[:, :2].max(1)
-        labels = labels.at[:, 2].set(jnp.where(self.tuning.label == 2, both, labels[:, 2])) * (self.tuning.label > 0)
-        same, near, new = self.outcome_evidence.swapaxes(0, 1)
-        u = self.tuning.usemax
-        shifted = jnp.where(u == 0, jnp.maximum(same, new), jnp.where(u == 1, jnp.maximum(same, near), near))
-        evidence = jnp.stack([same, shifted, new], 1) + rewards + labels
-        more = jnp.stack([new + rewards[:, 0], same + rewards[:, 2]], 1) + labels[:, 2:]
-        evidence = jnp.hstack([evidence, more])
-        telling = (visits[0] > 0) & (visits[1:] > 0)
-        shares, probability = hypotheses.weigh(
-            evidence, telling, self.shares, self.model.edges.pairs, self.tuning
-        )
-        return self.replace(shares=shares, probability=probability)
+        A parameter that moves some pairs tends to move all. So the odds of a shift against none
+        are squared, or every untried pair would get a diluted one.
+        """
+        holding = self.shares[:, :NEW]
+        steep = holding**2 * holding.sum(1, keepdims=True) / (holding**2).sum(1, keepdims=True)
+        return hypotheses.weighed(jnp.hstack([steep, self.shares[:, NEW:]]), self.likelihood)
 
     @property
     def changed(self) -> Array:
         """[M, T, S, A] probability that a pair's transitions or reward differ from a source's."""
-        return unflat(1 - self.probability[:, SAME], self.model)
+        return unflat(1 - self._tested()[1][:, SAME], self.model)
 
     @property
     def changed_alone(self) -> Array:
         """[M, T, S, A] probability that a pair differs from a source by more than most pairs do."""
-        common = self.shares[:, SHIFTED] / (1 - self.shares[:, NEW])
-        alone = self.probability[:, NEW] + (1 - common) * self.probability[:, SHIFTED]
-        return unflat(alone, self.model)
+        shares, chance = self._tested()
+        rare = shares[:, SAME] / (1 - shares[:, NEW])
+        return unflat(chance[:, NEW] + rare * chance[:, SHIFTED], self.model)
 
     @property
     def novel(self) -> Array:
@@ -181,7 +177,7 @@ class Mixture(PyTree):
         coupling = jnp.clip(2 * prior.noise[0] / (prior.noise.sum(0) + 1e-30), ROUNDING, 1)
         usual, shift = jnp.split(prior.effects.mean[:, 0], [1])
         sources, error = self._rewards[1:], prior.noise[0] / visits[1:].clip(1)
-        variance = prior.reward_share[:, None] * prior.effects.variance
+        variance = prior.reward_share[:, None] * prior.variance
         guided = jnp.vstack([usual, sources, sources + shift])
         guided_variance = jnp.vstack([variance[0], error, error + variance[1:]])
         pull = coupling * lump / (worth + coupling * lump)
@@ -194,28 +190,28 @@ class Mixture(PyTree):
             guided + pull * (usual - guided),
             guided_variance + pull**2 * (variance[0] - guided_variance),
             weight / (weight + visits[0]),
-            coupling,
         )
 
     def weights(self) -> Array:
         """[K, P] of the components. Sources that may hold share by their inverse squared error."""
-        visits, probability = flat(self.model.visits[1:]), self.probability
-        noise = self.prior.noise
-        coupling = jnp.clip(2 * noise[0] / (noise.sum(0) + 1e-30), ROUNDING, 1)
-        same = probability[:, SAME] + probability[:, 4] * (1 - coupling) * (flat(self.model.visits[0]) > 0)
-        doubt = jnp.where(visits > 0, (1 - same - probability[:, SHIFTED]).clip(0), 1)
+        visits, chance = flat(self.model.visits[1:]), self.probability
+        doubt = jnp.where(visits > 0, chance[:, NEW], 1)
         say, new = visits / (doubt * visits + 1), doubt.prod(0)
-        guided = jnp.vstack([say * same, say * probability[:, SHIFTED]])
+        guided = jnp.vstack([say * chance[:, SAME], say * chance[:, SHIFTED]])
         return jnp.vstack([new, (1 - new) * guided / (guided.sum(0) + 1e-30)])
 
-    def mean(self, weights=None) -> Model:
+    def mean(self) -> Model:
         """The posterior-mean dynamics and rewards."""
-        parts, weights, landing = self.components(), self.weights() if weights is None else weights, self.prior.landing
-        # Each component's mean is its counts over their total, so the mixture's is a pooling too.
-        counts, lump, made_up = self._pooled(parts, weights / parts.total)
-        ended = counts.endings + lump * landing[-1]
-        dynamics = LumpedDynamics(counts.edges, counts.moves, ended, lump.mT, landing)
-        return self._model(dynamics, made_up, 0, self._mean_rewards(parts, weights))
+        return self._mean(self.components(), self.weights())
+
+    def tilted_mean(self, odds: Array) -> Model:
+        """The same, where components that are better than the mean count `odds` [P] times."""
+        parts, weights, visits = self.components(), self.weights(), flat(self.model.visits[0])
+        following = next_sums(self.model, self.prior.probe[:, None], slice(1))[0, 0]
+        observed = self._rewards[0] + following / visits.clip(1)
+        above = (1 - visits / parts.total) * (self.prior.labels - observed)
+        weights *= jnp.where(above > (weights * above).sum(0), odds, 1)
+        return self._mean(parts, weights / weights.sum(0))
 
     def sample(self, key: Array) -> Model:
         """One draw of the shared effects, then of each pair's component, then of the pair."""
@@ -262,6 +258,26 @@ class Mixture(PyTree):
         """[1 + M, P] each data set's mean rewards, in standard units."""
         rewards = (self.model.reward - self.prior.level) / self.prior.spread
         return flat(jnp.where(self.model.visits > 0, rewards, 0))
+
+    @property
+    def _telling(self) -> Array:
+        """[M, P] whether both the source and the target have visited a pair."""
+        visits = flat(self.model.visits)
+        return (visits[0] > 0) & (visits[1:] > 0)
+
+    def _tested(self) -> tuple[Array, Array]:
+        """The hypotheses' shares and chances to report: with outcomes that may show no change."""
+        excess = (self.outcome_evidence[:, SAME] - self.outcome_evidence[:, SHIFTED]).clip(0)
+        likelihood = self.likelihood.at[:, SHIFTED].multiply(jnp.exp(-excess)) + 1e-30
+        shares = hypotheses.fitted_shares(self.shares, likelihood, self._telling, SHARE_UPDATES)
+        return shares, hypotheses.weighed(shares, likelihood)
+
+    def _mean(self, parts: Components, weights: Array) -> Model:
+        # Each component's mean is its counts over their total, so the mixture's is a pooling too.
+        counts, lump, made_up = self._pooled(parts, weights / parts.total)
+        ended = counts.endings + lump * self.prior.landing[-1]
+        dynamics = LumpedDynamics(counts.edges, counts.moves, ended, lump.mT, self.prior.landing)
+        return self._model(dynamics, made_up, 0, self._mean_rewards(parts, weights))
 
     def _mean_rewards(self, parts: Components, weights: Array) -> Array:
         observed = self._rewards[0]

@@ -49,10 +49,10 @@ class Prior(PyTree):
         locality: How much of its state's value a move keeps: 1 on a large grid, 0 if moves jump.
         directions: [T, R - 1, S] which write any values as a sum of those behind the labels.
         noise: [2, P] the variance of one visit's reward, and of its next value.
-        noise_scale: The variance of their sum over the sum of those: small where they cancel.
         effects: [D] what is usual, then the shift from each source.
         reward_share: [D] the share of each one's variance that is the reward's.
-        shortfall: [D - 1, P] how far each source's label, once shifted, is below the usual one.
+        probe: [T, S + 1] the mean of the values behind the sets of labels.
+        labels: [2 D - 1, P] the label under it: usual, each source's, and each one's shifted.
         basis, traits: Of the regressions' features.
     """
 
@@ -65,7 +65,6 @@ class Prior(PyTree):
     locality: Array
     directions: Array
     noise: Array
-    noise_scale: Array
     effects: Effects
     reward_share: Array
     probe: Array
@@ -91,7 +90,6 @@ class Prior(PyTree):
             locality=one,
             directions=jnp.zeros((stages, labels - 1, states)),
             noise=jnp.zeros((2, pairs)),
-            noise_scale=one,
             effects=unfitted(jnp.full(sets, tuning.own_guess).at[0].set(1)),
             reward_share=jnp.ones(sets),
             probe=jnp.zeros((stages, states + 1)),
@@ -105,16 +103,15 @@ class Prior(PyTree):
         return (self.extent < 0) | (_extent(model) > 2 * self.extent + ROUNDING * abs(self.level))
 
     @property
-    def label_noise(self) -> Array:
-        reward, move = jnp.sqrt(self.noise)
-        return (reward - move) ** 2 + self.noise_scale * 2 * reward * move
+    def variance(self) -> Array:
+        """[D, P] of each regression's prediction."""
+        return self.effects.variance
 
     def worth(self, visits: Array, tuning: Tuning) -> tuple[Array, Array]:
         """The variance [P] of a visit's label, and the visits [D, P] that a prediction is worth."""
-        variance = self.effects.variance
         # Outcomes not yet seen make a label noisier than its visits show.
-        noise = jnp.maximum(self.label_noise, self.concentration * variance[0])
-        worth = 1 / (variance / noise + (1 / visits).at[0].set(0) + 1 / tuning.most_worth)
+        noise = jnp.maximum(self.noise.sum(0), self.concentration * self.variance[0])
+        worth = 1 / (self.variance / noise + (1 / visits).at[0].set(0) + 1 / tuning.most_worth)
         return noise, worth
 
     def refitted(self, model: EmpiricalModel, values: Array, holds: Array, tuning: Tuning) -> Self:
@@ -147,7 +144,6 @@ class Prior(PyTree):
         of_state = mean_where(unflat(seen, model), following)[..., None] + 0 * following
         traits = [reward, jnp.sqrt(variance), flat(following - of_state), flat(of_state)]
         traits = _standardised(jnp.stack(traits, 1), seen.at[0].set(False)[:, None], spread)
-        traits = traits.at[0, -1].set(tuning.trend * _standardised(before.mean(0), seen.any(0), spread))
         fall = self.spread * self.effects.shared.mean(1, keepdims=True).at[0].set(0).clip(max=0)
         prior = self.replace(
             level=level,
@@ -163,19 +159,20 @@ class Prior(PyTree):
             traits=traits,
         )
         prior = prior._with_effects(labels / spread, visits, say, actions, tuning)
-        return prior.replace(labels=prior.labels + locality * before.sum(0) / sets / spread)
+        usual, shifts = jnp.split(prior.effects.mean.mean(1), [1])
+        sources, staying = labels[1:].mean(1) / spread, locality * before.sum(0) / sets / spread
+        return prior.replace(labels=jnp.vstack([usual, sources, sources + shifts]) + staying)
 
     def _with_effects(
         self, labels: Array, visits: Array, say: Array, actions: int, tuning: Tuning
     ) -> Self:
         features = jax.vmap(design, (None, 0, None))(self.basis, self.traits, actions)
         is_shift = (np.arange(len(visits)) > 0)[:, None]
-        guess = jnp.where(is_shift[:, 0], tuning.own_guess, tuning.own_guess)
         # Pairs that are all in equal doubt count in full, or a shift could never prove itself.
         weight = say * say[0]
         weight = jnp.minimum(weight / (mean_where(weight, weight)[:, None] + 1e-30), 1)
         weight = weight.at[0].set(say.max(0))
-        improve = jax.vmap(Effects.improved, (0, 0, 0, 0, 0, 0, 0, None))
+        improve = jax.vmap(Effects.improved, (0, 0, 0, 0, 0, None, None))
 
         def one_round(_: Array, prior: Self) -> Self:
             # What is usual is read from the target's labels, and from the sources' once shifted.
@@ -185,26 +182,15 @@ class Prior(PyTree):
             usual = (worth[:, None] * shifted).sum(0) / total
             targets = jnp.where(is_shift[..., None], labels[0] - labels, usual)
             errors = jnp.where(is_shift, 1 / visits[0].clip(1) + 1 / visits.clip(1), 1 / total)
-            noise = prior.label_noise * errors
-            effects = improve(
-                prior.effects, features, targets, noise, weight, guess, jnp.where(is_shift[:, 0], tuning.most_own, jnp.inf), tuning.group_guess
-            )
+            noise, guesses = self.noise.sum(0) * errors, (tuning.own_guess, tuning.group_guess)
+            effects = improve(prior.effects, features, targets, noise, weight, *guesses)
 
-            squares, variance = (targets - effects.mean) ** 2, effects.variance
-            measured = weight * jnp.where(is_shift, 1, visits[0] / total)
-            scale = updated_scale(
-                prior.noise_scale, prior.noise_scale * 2 * jnp.sqrt(self.noise).prod(0) * errors, noise + variance, squares.mean(1), measured, 1.0
-            )
-            part = prior.reward_share[:, None] * variance
+            part = prior.reward_share[:, None] * effects.variance
+            squares = (targets - effects.mean)[:, 0] ** 2
             share = jax.vmap(updated_scale, (0, 0, 0, 0, 0, None))(
-                prior.reward_share, part, part + self.noise[0] * errors, squares[:, 0], weight, 1.0
+                prior.reward_share, part, part + self.noise[0] * errors, squares, weight, 1.0
             )
-            return prior.replace(
-                effects=effects,
-                noise_scale=scale.clip(max=1) ** tuning.kappa,
-                reward_share=share,
-                labels=jnp.vstack([effects.mean[:1], labels[1:], labels[1:] + effects.mean[1:]]).mean(1),
-            )
+            return prior.replace(effects=effects, reward_share=share)
 
         return jax.lax.fori_loop(0, ROUNDS, one_round, self)
 
@@ -268,7 +254,9 @@ def _landing(model: EmpiricalModel, weight: Array) -> Array:
     counts = model.pooled(unflat(weight, model))
 
     def total(values: Array) -> Array:
-        backups = jax.lax.map(lambda h: model.edges.expect(counts.moves, h, values), np.arange(stages))
+        backups = jax.lax.map(
+            lambda h: model.edges.expect(counts.moves, h, values), np.arange(stages)
+        )
         return backups.sum()
 
     known = model.visits.any((0, 1, 3)) | ~model.visits.any()
@@ -283,7 +271,10 @@ def _noise(visits: Array, variance: Array, say: Array, tuning: Tuning) -> Array:
     A pair that has not yet shown a rare event is thus not taken to be free of it.
     """
     freedom = (visits - 1).clip(0)
-    sample, weight = variance * visits / freedom.clip(1), say * freedom.clip(max=tuning.noise_weight)
+    sample, weight = (
+        variance * visits / freedom.clip(1),
+        say * freedom.clip(max=tuning.noise_weight),
+    )
     pooled = mean_where(weight.ravel(), sample.reshape(2, -1))
     pooled = jnp.maximum(pooled, mean_where(weight[0], sample[:, 0]))[:, None]
     weight = weight.at[0].set(freedom[0])

@@ -1,36 +1,40 @@
-"""Every tuned constant of `adaptive`."""
+"""Every tuned constant of `adaptive`. `scripts/tune_adaptive.py` sets them."""
 
 from jaxrl_transfer.core.pytree import PyTree
 
+OPTIMISM, PATIENCE = 0.1, 20.0
+"""The defaults of the learner's two settings. The prices' weights below are relative to them."""
+
 
 class Tuning(PyTree):
+    """They are leaves, so that trying other values compiles nothing."""
+
+    # The posterior.
     near_visits: float = 4.0
-    first_share: float = 1.0
-    state_weight: float = 8.0
+    """What a source is worth in foretelling the outcomes of a pair that has shifted from it."""
     noise_weight: float = 6.0
+    """What all pairs' noise is worth, in visits, at a pair: it may not have shown a rare event."""
     most_worth: float = 35.0
+    """The most visits that a regression is worth at a pair, so that the pair's own overrule it."""
     own_guess: float = 0.07
+    """The variance of a pair's own part until the data says: most of a shift is shared."""
     group_guess: float = 1.0
+    """That of each group of features, over the own part's, so that none is ruled out early."""
+
+    # The prices of checks.
     lifetime: float = 160.0
+    """Episodes that are expected to come, beyond as many as have passed."""
+    sampling: float = 1.0
+    """Weight of plain sampling error."""
     redrawn: float = 20.0
-    best: float = 0.35
-    nearby: float = 5.0
+    """Weight of a pair's being drawn afresh, as good as pairs may be."""
+    door: float = 0.45
+    """Weight of its leading to the best known state."""
     hidden: float = 11.0
+    """Weight of its leading to a state with no data."""
     prize: float = 2.2
-    jitter: float = 0.5
-    often: float = 0.5
-    upside: float = 0.0
-    kappa: float = 1.0
-    same: float = 1.0
-    known: float = 1.0
-    local: float = 0.0
-    trend: float = 0.0
-    limit: float = 1.0
-    label: float = 2.0
-    usemax: float = 1.0
-    most_own: float = 100.0
-    moved: float = 1e-06
-    repriced: float = 1e-6
-    alone: float = 1.5
+    """Weight of its paying the greatest reward."""
     tilt: float = 15.0
-    sharp: float = 1.0
+    """How far the hypotheses under which a pair is better are favoured, against a run of bad luck."""
+    jitter: float = 0.5
+    """A thin pair's price varies by this share from step to step, so that an episode checks many."""
