@@ -34,7 +34,7 @@ def search(
         steps = np.vstack([steps, -steps])
         losses = [loss(centre + step, numbers) for step in steps]
         merit = 0.5 - (rankdata(losses) - 0.5) / len(steps)
-        centre += 2 * merit @ steps / pairs
+        centre += 2 * merit @ steps / pairs / (1 + generation / generations)
         constants = ", ".join(f"{name}={x:.3g}" for name, x in named(centre).items())
         print(f"median loss {np.median(losses):.3f}: {constants}", flush=True)
     return named(centre)

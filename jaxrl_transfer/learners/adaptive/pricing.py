@@ -86,7 +86,11 @@ def _prices(
     frequented = jnp.sqrt((flat(of_state) + 1) / usual)
 
     variance = (weights / parts.total).sum(0) * parts.noise
-    sampling = tuning.sampling * optimism * jnp.log1p(uses * usual / episodes.clip(1)) * variance
+    # What a visit shows of the shared shift serves many pairs.
+    shifted = (weights * (1 - flat(visits) / parts.total) ** 2)[len(model.visits) :]
+    shared = (prior.variance - prior.effects.variances[:, -1:])[1:]
+    variance += tuning.shared * (shifted * shared).sum(0)
+    sampling = optimism * jnp.log1p(uses * usual / episodes.clip(1)) * variance
     unseen = (weights * parts.lump.clip(max=1) / (parts.total * (parts.total + 1))).sum(0)
     # Pairs that have held say little of one that the policy avoids, so some doubt always remains.
     doubt, uses = thin / patience, uses * optimism**2

@@ -18,14 +18,14 @@ class Tuning(PyTree):
     """The most visits that a regression is worth at a pair, so that the pair's own overrule it."""
     own_guess: float = 0.07
     """The variance of a pair's own part until the data says: most of a shift is shared."""
-    group_guess: float = 1.0
+    group_guess: float = 0.5
     """That of each group of features, over the own part's, so that none is ruled out early."""
 
     # The prices of checks.
     lifetime: float = 160.0
     """Episodes that are expected to come, beyond as many as have passed."""
-    sampling: float = 1.0
-    """Weight of plain sampling error."""
+    shared: float = 3.0
+    """Weight of the error in the shared shift, beside a pair's own: one check serves many."""
     redrawn: float = 20.0
     """Weight of a pair's being drawn afresh, as good as pairs may be."""
     door: float = 0.45
