@@ -29,6 +29,8 @@ TUNING, HELD_OUT = 1000, 100_000
 
 
 class Tunable(Adaptive):
+    """`adaptive` with its constants as leaves."""
+
     constants: Any = None
 
     @property
@@ -37,8 +39,8 @@ class Tunable(Adaptive):
 
 
 def with_constants(transfer: bool, **changes: float) -> Tunable:
-    s = {k: changes.pop(k) for k in ("optimism", "patience") if k in changes}
-    return Tunable(transfer=transfer, constants=Tuning(**changes), **s)
+    settings = {name: changes.pop(name) for name in ("optimism", "patience") if name in changes}
+    return Tunable(transfer=transfer, constants=Tuning(**changes), **settings)
 
 
 def built(name: str, rng: Generator, **settings: Any) -> FixedTask:
@@ -170,6 +172,13 @@ KINDS: dict[str, Callable[[Generator], FixedTask]] = {
     "ledge": ledge,
     "chain": chain,
 }
+UNTUNED: dict[str, Callable[[Generator], FixedTask]] = {
+    "reservoir": lambda rng: operation("reservoir", {"capacity": STATES - 1}, rng, inflow=(1, 2.2)),
+    "bidding": lambda rng: operation("bidding", {"budget": STATES - 1}, rng, rival=(2, 4)),
+    "dosing": lambda rng: operation("dosing", {"most": STATES - 1}, rng, clearance=(0.12, 0.3)),
+    "pests": lambda rng: operation("pests", {"most": STATES - 1}, rng, breeding=(0.2, 0.7)),
+}
+"""Kinds that only the ablation plays."""
 ALONE = "markdown", "inventory", "random-few", "room-traps", "lake-near", "ledge", "chain"
 """The kinds that are also played with no source, so that `transfer = false` is tuned too."""
 ROWS = [(kind, True) for kind in KINDS] + [(kind, False) for kind in ALONE]
@@ -177,7 +186,8 @@ ROWS = [(kind, True) for kind in KINDS] + [(kind, False) for kind in ALONE]
 
 @functools.cache
 def problem(kind: str, number: int) -> FixedTask:
-    return jax.tree.map(np.asarray, KINDS[kind](np.random.default_rng([number, *kind.encode()])))
+    rng = np.random.default_rng([number, *kind.encode()])
+    return jax.tree.map(np.asarray, (KINDS | UNTUNED)[kind](rng))
 
 
 def _regret(run: Run, episodes: Any) -> Any:

@@ -1,5 +1,6 @@
 """The posterior against float64 formulas and known shifts, on twelve states and three actions."""
 
+import adaptive_oracle as oracle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +8,12 @@ import pytest
 from scipy import stats
 
 from jaxrl_transfer import Spec, Transitions, ops
+from jaxrl_transfer.learners.adaptive.pricing import priced_plan
 from jaxrl_transfer.ops import dirichlet as posterior
 from jaxrl_transfer.ops.counts import Counts
 from jaxrl_transfer.ops.device.edges import DenseEdges, SparseEdges
-from jaxrl_transfer.ops.mixture.effects import Effects, design, smooth_basis
-from jaxrl_transfer.ops.mixture.guides import DataSets
-from jaxrl_transfer.ops.mixture.hypotheses import NEAR_VISITS, Hypotheses
+from jaxrl_transfer.ops.mixture import effects, hypotheses
+from jaxrl_transfer.ops.mixture.tuning import Tuning
 
 S, A, H = 12, 3, 6
 STATE, ACTION = np.indices((S, A))
@@ -83,16 +84,15 @@ def interval(mixture):
 def test_evidence_is_the_dirichlet_multinomial(rng, task, target, source):
     data, known = rng.multinomial(target, task[0]), rng.multinomial(source, task[0])
     mixture = summary([data, known])["mixture"]
-    mass, novelty = float(mixture.prior.concentration), float(mixture.prior.novelty)
-    worth = NEAR_VISITS / (NEAR_VISITS + source)
-    near = worth * ((1 - novelty) * known + novelty * source / (S + 1))
+    mass, worth = float(mixture.prior.concentration), Tuning().near_visits
+    near = known * worth / (worth + source)
     exact = np.array(
         [
-            stats.dirichlet_multinomial.logpmf(data, mass / (S + 1) + prior, target).ravel()
+            stats.dirichlet_multinomial.logpmf(data, mass / (S + 1) + prior, target)
             for prior in (known, near, 0 * known)
         ]
     )
-    got = mixture.hypotheses.outcome_evidence[0]
+    got = oracle.table(mixture.outcome_evidence[0], S)
     np.testing.assert_allclose(got[:2] - got[2], exact[:2] - exact[2], atol=0.05)
 
 
@@ -108,36 +108,84 @@ def test_weighing_an_episodes_rows_equals_weighing_all_counts(rng, task):
 
     @jax.jit
     def both(mixture):
-        sets = DataSets.of(mixture.model.add_episode(rows), mixture.prior.reliability)
-        return mixture.hypotheses_after(rows), Hypotheses.of(mixture.prior, sets)
+        model, mass = mixture.model.add_episode(rows), mixture.prior.concentration
+        quick = mixture.replace(model=model).after(rows).outcome_evidence
+        return quick, hypotheses.outcome_evidence(model, mass, mixture.tuning)
 
-    quick, whole = both(mixture)
-    odds = [x.outcome_evidence[0, :2] - x.outcome_evidence[0, 2] for x in (quick, whole)]
-    np.testing.assert_allclose(*odds, atol=0.02)
-    np.testing.assert_allclose(quick.value, whole.value, atol=1e-3)
+    np.testing.assert_allclose(*(x[0, :2] - x[0, 2] for x in both(mixture)), atol=0.02)
 
 
 def test_effects_are_those_of_a_dense_gaussian_regression(rng):
-    labels, noise = rng.normal(size=S * A), rng.uniform(0.1, 1, S * A)
-    labels -= np.average(labels, weights=1 / (1 + noise))
-    level, destination = rng.normal(size=(2, 1, S, A))
+    labels, traits = rng.normal(size=(3, S * A)), rng.normal(size=(effects.TRAITS, S * A))
+    noise, weight = rng.uniform(0.1, 1, (2, S * A))
+    variances = rng.uniform(0.1, 1, effects.GROUPS + 2)
 
     @jax.jit
     def fit():
-        columns = design(smooth_basis(None, S), level, destination)
-        first = Effects.unfitted((1, S, A), 1.0)
-        return columns, first.improved(columns, labels, noise, np.ones(S * A), 1.0, 1e9)
+        features = effects.design(effects.smooth_basis(None, S), traits, A)
+        first = effects.Effects.unfitted(3, S * A, A, 1.0).replace(variances=jnp.array(variances))
+        return features, first.improved(features, labels, noise, weight, 0.1, 0.5)
 
-    columns, got = fit()
-    columns = np.asarray(columns, float).reshape(S * A, -1)
-    shared = 0.5 * columns @ columns.T + 0.5 * (STATE.ravel()[:, None] == STATE.ravel())
-    inverse = np.linalg.inv(shared + np.diag(1 + noise))
-    mean, left_out = shared @ inverse @ labels, labels - inverse @ labels / np.diag(inverse)
-    np.testing.assert_allclose(got.shared, mean, atol=2e-3)
-    np.testing.assert_allclose(got.mean, left_out.clip(mean.min(), mean.max()), atol=2e-3)
-    inside = (left_out > mean.min()) & (left_out < mean.max())
-    of_shared = got.variance - got.variances[-1], 1 / np.diag(inverse) - noise - 1
-    np.testing.assert_allclose(*(x[inside] for x in of_shared), 5e-3)
+    features, got = fit()
+    features, group = np.float64(features).reshape(-1, S * A), effects._action_factors(A)[2]
+    kernels = [x.T @ x for x in (features[group == g] for g in range(effects.GROUPS))]
+    kernels.append(STATE.T.ravel()[:, None] == STATE.T.ravel())
+    exact = oracle.regression(np.array(kernels), variances, labels, noise, weight, 0.1, 0.5)
+    for ours, theirs in zip((got.mean, got.variance, got.variances), exact, strict=True):
+        np.testing.assert_allclose(ours, theirs, 0.01, 0.003)
+
+
+def test_the_mean_and_the_priced_plan_follow_their_equations(rng, task):
+    probability, reward = task
+    target = np.where(STATE[..., None] < 2, random_task(rng)[0], probability)
+    counts = [rng.multinomial(rng.integers(9, size=(S, A)), target)]
+    counts.append(rng.multinomial(40, probability))
+    means = np.stack([reward + 0.2 * ACTION + rng.normal(0, 0.05, (S, A)), reward])
+    got = summary(counts, means, 0.01)
+    mixture = got["mixture"].replace(tuning=got["mixture"].tuning.replace(jitter=0.0))
+    exact, prior = oracle.Posterior(mixture, np.array(counts)), mixture.prior
+    rewards = prior.level + prior.spread * exact.rewards(exact.weights)
+    np.testing.assert_allclose(got["reward"], rewards, atol=1e-4)
+    np.testing.assert_allclose(got["next_value"], exact.following(exact.weights, VALUES), atol=1e-3)
+    plan = jax.jit(priced_plan)(jax.random.key(0), mixture, Spec(H, A, S), 12, 0.2, 10.0)
+    np.testing.assert_allclose(plan.q, exact.priced_q(H, 12, 0.2, 10.0), atol=0.01)
+
+
+def test_a_sale_shifts_the_reward_and_the_move_alike(rng):
+    """Each item that is sold pays 1, so what is booked and what leaves the stock must agree."""
+
+    def shop(demand, visits):
+        sold = np.minimum(STATE[..., None], np.arange(S))
+        weight = stats.poisson.pmf(np.arange(S), demand * (1 + ACTION[..., None] / 2))
+        drawn = rng.multinomial(visits, weight / weight.sum(-1, keepdims=True))
+        share = drawn / np.maximum(visits, 1)[..., None]
+        mean = (share * sold).sum(-1)
+        counts = (drawn[..., None] * np.eye(S + 1)[STATE[..., None] - sold]).sum(2)
+        return counts, mean, (share * (sold - mean[..., None]) ** 2).sum(-1)
+
+    tried = (STATE + ACTION) % 3 > 0
+    counts, means, variances = map(np.array, zip(shop(1, 5 * tried), shop(3, 200), strict=True))
+    got = summary(counts, means, variances)
+    left = jax.jit(lambda x: x.mean().dynamics.expect(0, jnp.arange(S, dtype=float)).T)
+    assert np.abs(got["reward"] + left(got["mixture"]) - STATE).mean() < 0.1
+    assert (means[1] - got["reward"])[6:][~tried[6:]].min() > 1
+
+
+@pytest.mark.parametrize(("wild", "visits"), [(-9999.0, 1), (-9999.0, 20), (9999.0, 1)])
+def test_one_wild_reward_spoils_only_its_own_pair(rng, task, wild, visits):
+    probability, reward = task
+    spoilt, tried = (STATE == 3) & (ACTION == 1), (STATE + ACTION) % 4 < 3
+    counts = [rng.multinomial(visits * tried, probability), rng.multinomial(200, probability)]
+    means = np.stack([reward + 0.5 + spoilt * wild / visits, reward])
+    variances = np.stack([spoilt * wild**2 * (visits - 1) / visits**2, 0 * reward])
+    got = summary(counts, means, variances)
+    np.testing.assert_allclose(got["reward"][~spoilt], reward[~spoilt] + 0.5, atol=0.15)
+
+
+def test_a_rare_payment_that_several_pairs_show_is_no_outlier(rng):
+    paid = np.stack([rng.binomial(10, 0.02, (S, A)) / 10, rng.binomial(200, 0.005, (S, A)) / 200])
+    got = summary([10 * STAY, 200 * STAY], 100 * paid, 100**2 * paid * (1 - paid))
+    assert got["reward"].mean() == pytest.approx(100 * paid[0].mean(), rel=0.35)
 
 
 def test_a_drawn_backup_has_the_moments_of_a_full_dirichlet(rng, task):
@@ -188,13 +236,6 @@ def test_a_shared_shift_moves_the_pairs_that_were_not_tried(rng, task, shift):
     np.testing.assert_allclose(got["shift"][0], shift(reward), atol=0.08)
     assert got["changed"][0][np.abs(shift(reward)) > 0.4].min() > 0.95
     assert got["alone"].mean() < 0.15
-
-
-def test_a_shift_levels_off_beyond_the_pairs_that_show_it(rng, task):
-    probability, reward = task
-    counts = [rng.multinomial(20 * (STATE < 6), probability), rng.multinomial(200, probability)]
-    got = summary(counts, np.stack([reward + STATE.clip(0, 6), reward]))
-    assert got["shift"].max() < 5.5
 
 
 def test_a_shared_shift_in_the_moves_reaches_the_pairs_that_were_not_tried(rng):

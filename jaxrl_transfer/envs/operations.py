@@ -148,3 +148,76 @@ class Subscriptions(Task):
         signed = np.minimum(held + won, self.market)
         staying, weight = (signed - leaving).clip(0), binom.pmf(leaving, signed, churn)
         return _ladder(self.horizon, self.market // 4, staying, weight, 5 * staying - 6 * won**2)
+
+
+class Reservoir(Task):
+    """Let up to three units of water through a turbine. Each earns more, the fuller the lake."""
+
+    inflow: float = _mean(1.0, "Mean units that flow in during a week.")
+    source_inflow: float = _mean(2.5, "The inflow in the source.")
+    capacity: int = _size(27, "The most water that the lake holds. The rest spills.")
+    horizon: int = _horizon(24, "Weeks")
+
+    def build(self, key: Array) -> tuple[TabularMDP, TabularMDP]:
+        return self._lake(self.inflow), stack([self._lake(self.source_inflow)])
+
+    def _lake(self, inflow: float) -> TabularMDP:
+        level, opening, rain = np.ogrid[: self.capacity + 1, :4, : self.capacity + 1]
+        released = np.minimum(opening, level + rain)
+        kept = np.minimum(level + rain - released, self.capacity)
+        power = 10 * released**0.8 * (1 + level / self.capacity)
+        return _ladder(self.horizon, self.capacity // 3, kept, poisson.pmf(rain, inflow), power)
+
+
+class Bidding(Task):
+    """Spend a budget in second-price auctions, bidding 1, 3, 5 or 7. Each that is won pays 10."""
+
+    rival: float = _mean(4.5, "The mean of the best rival bid.")
+    source_rival: float = _mean(2.0, "That mean in the source.")
+    budget: int = _size(30, "What there is to spend.")
+    horizon: int = _horizon(14, "Auctions")
+
+    def build(self, key: Array) -> tuple[TabularMDP, TabularMDP]:
+        return self._market(self.rival), stack([self._market(self.source_rival)])
+
+    def _market(self, rival: float) -> TabularMDP:
+        left, bid, price = np.ogrid[: self.budget + 1, 1:8:2, : self.budget + 1]
+        won = price <= np.minimum(bid, left)
+        weight = poisson.pmf(price, rival)
+        return _ladder(self.horizon, self.budget, left - won * price, weight, 10 * won)
+
+
+class Dosing(Task):
+    """Give 0, 2, 4 or 6 units of a drug, to hold its level near half of the most. It is a toy."""
+
+    clearance: float = _chance(0.3, "Chance that a unit is cleared before the next dose.")
+    source_clearance: float = _chance(0.12, "That chance in the source.")
+    most: int = _size(24, "The highest level.")
+    horizon: int = _horizon(12, "Doses")
+
+    def build(self, key: Array) -> tuple[TabularMDP, TabularMDP]:
+        return self._patient(self.clearance), stack([self._patient(self.source_clearance)])
+
+    def _patient(self, clearance: float) -> TabularMDP:
+        level, dose, cleared = np.ogrid[: self.most + 1, 0:7:2, : self.most + 1]
+        peak = np.minimum(level + dose, self.most)
+        after, weight = (peak - cleared).clip(0), binom.pmf(cleared, peak, clearance)
+        return _ladder(self.horizon, 0, after, weight, -np.abs(after - self.most / 2) - dose / 4)
+
+
+class Pests(Task):
+    """Spray a crop to kill none, 30%, 60% or 90% of its pests. The rest breed, and do damage."""
+
+    breeding: float = setting(0.8, doc="Mean offspring of a pest in a week.", least=0, most=2)
+    source_breeding: float = setting(0.2, doc="That mean in the source.", least=0, most=2)
+    most: int = _size(29, "The most pests.")
+    horizon: int = _horizon(15, "Weeks")
+
+    def build(self, key: Array) -> tuple[TabularMDP, TabularMDP]:
+        return self._field(self.breeding), stack([self._field(self.source_breeding)])
+
+    def _field(self, breeding: float) -> TabularMDP:
+        pests, spray, born = np.ogrid[: self.most + 1, :4, : self.most + 1]
+        left = pests - 3 * spray * pests // 10
+        after, weight = np.minimum(left + born, self.most), poisson.pmf(born, 1 + breeding * left)
+        return _ladder(self.horizon, 3, after, weight, 30 - after - 5 * (spray > 0) - 2 * spray**2)

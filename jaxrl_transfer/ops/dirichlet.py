@@ -4,7 +4,7 @@ A prior's mass is kept as one lump, so cost follows the edges seen and not S x A
 draw goes through this module's name `gamma`.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -31,7 +31,7 @@ class LumpedDynamics(Dynamics):
     Attributes:
         scattered: [T, A, S] probability that is spread over the outcomes as `landing` [S + 1] is.
         focused: [T, A, S] probability that goes to `outcome`, where S stands for termination.
-        staying: [T, A, S] probability of staying in the same state.
+        locality: The share of those two that stays in the same state instead.
         drift: [T, N, A, S] multiples of `directions` [T, N, S], which are signed changes in the
             probabilities. They never take a pair beyond the best or the worst outcome.
     """
@@ -40,27 +40,28 @@ class LumpedDynamics(Dynamics):
     landing: Array
     focused: Array | None = None
     outcome: Array | None = None
-    staying: Array | None = None
+    locality: Array | None = None
     drift: Array | None = None
     directions: Array | None = None
 
-    @property
-    def lump_ended(self) -> Array:
-        """[T, S, A] the part of `ended` that is scattered or focused."""
+    def with_lump_ended(self) -> Self:
+        """With the endings that are scattered or focused added to `ended`."""
         ended = self.scattered * self.landing[-1]
         if self.focused is not None and self.outcome is not None:
             ended += self.focused * (self.outcome >= len(self.landing) - 1)
-        return ended.mT
+        far = ended if self.locality is None else (1 - self.locality) * ended
+        return self.replace(ended=self.ended + far.mT)
 
     def expect(self, h: Array, values: Array) -> Array:
-        expected = super().expect(h, values)
-        expected += at_stage(self.scattered, h) * (self.landing[:-1] * values).sum()
+        lump = at_stage(self.scattered, h)
+        far = lump * (self.landing[:-1] * values).sum()
         if self.focused is not None and self.outcome is not None:
-            outcome = at_stage(self.outcome, h)
+            focused, outcome = at_stage(self.focused, h), at_stage(self.outcome, h)
             chosen = values.at[outcome].get(mode="clip", wrap_negative_indices=False)
-            expected += at_stage(self.focused, h) * jnp.where(outcome < len(values), chosen, 0)
-        if self.staying is not None:
-            expected += at_stage(self.staying, h) * values
+            lump, far = lump + focused, far + focused * jnp.where(outcome < len(values), chosen, 0)
+        expected = super().expect(h, values) + far
+        if self.locality is not None:
+            expected += self.locality * (lump * values - far)
         if self.drift is not None and self.directions is not None:
             along = (at_stage(self.directions, h) * values).sum(1)
             expected += sum(x * y for x, y in zip(along, at_stage(self.drift, h), strict=True))
@@ -75,7 +76,11 @@ class Model(NamedTuple):
 
 
 def sample_dynamics(
-    key: Array, counts: Counts, mass: ArrayLike, landing: Array | None = None
+    key: Array,
+    counts: Counts,
+    mass: ArrayLike,
+    landing: Array | None = None,
+    locality: Array | None = None,
 ) -> LumpedDynamics:
     """A posterior draw, under a prior of this `mass` on `landing` [S + 1]; by default, a flat one.
 
@@ -98,9 +103,9 @@ def sample_dynamics(
     else:
         cumulative = jnp.cumsum(landing)
         outcome = jnp.searchsorted(cumulative, uniform * cumulative[-1])
-    lumped = (lump - focused).mT, landing, focused.mT, outcome.mT
+    lumped = (lump - focused).mT, landing, focused.mT, outcome.mT, locality
     drawn = LumpedDynamics(edges, moves * edges.spread(share), endings * share, *lumped)
-    return drawn.replace(ended=drawn.ended + drawn.lump_ended)
+    return drawn.with_lump_ended()
 
 
 def recommended_plan(model: Model, tried: Array, horizon: int, allowed: Array | None) -> Plan:

@@ -42,8 +42,8 @@ def priced_plan(
     model, prior, tuning = posterior.model, posterior.prior, posterior.tuning
     # To learn as much again takes as many visits again, so N is shared among those.
     uses = (episodes + tuning.lifetime) / (flat(model.visits[0]) + 1)
-    dynamics, rewards = posterior.tilted_mean(1 + tuning.tilt * optimism**2 * uses)
-    greatest = prior.greatest + prior.spread
+    dynamics, rewards = posterior.mean(1 + tuning.tilt * optimism**2 * uses)
+    greatest = rewards.max() + prior.spread
     if spec.reward_bounds is not None:  # an untried pair must beat one that is known to pay it
         greatest = spec.reward_bounds[1] + RESOLUTION * prior.spread
     rewards, greatest = ((x - posterior.origin) / prior.spread for x in (rewards, greatest))
@@ -79,7 +79,8 @@ def _prices(
     patience: ArrayLike,
 ) -> Prices:
     model, prior, tuning = posterior.model, posterior.prior, posterior.tuning
-    parts, weights, seen = posterior.components(), posterior.weights(), model.visits.any(0)
+    parts, seen = posterior.components(), model.visits.any(0)
+    weights = parts.weights
     visits, states, pairs = model.visits[0], seen.any(-1).sum().clip(1), seen.sum().clip(1)
     thin, usual = 1 / (flat(visits) + 1), flat(visits).sum().clip(1) / states
     of_state = jnp.broadcast_to(visits.sum(-1, keepdims=True), visits.shape)
@@ -88,14 +89,14 @@ def _prices(
     variance = (weights / parts.total).sum(0) * parts.noise
     # What a visit shows of the shared shift serves many pairs.
     shifted = (weights * (1 - flat(visits) / parts.total) ** 2)[len(model.visits) :]
-    shared = (prior.variance - prior.effects.variances[:, -1:])[1:]
+    shared = (prior.effects.variance - prior.effects.variances[:, -1:])[1:]
     variance += tuning.shared * (shifted * shared).sum(0)
     sampling = optimism * jnp.log1p(uses * usual / episodes.clip(1)) * variance
     unseen = (weights * parts.lump.clip(max=1) / (parts.total * (parts.total + 1))).sum(0)
     # Pairs that have held say little of one that the policy avoids, so some doubt always remains.
     doubt, uses = thin / patience, uses * optimism**2
     redrawn = weights[0] * (parts.lump / parts.total[0]) ** 2 + (1 - weights[0]) * doubt
-    fixed = sampling + uses / states * tuning.redrawn * frequented * redrawn * prior.variance[0]
+    fixed = sampling + uses / states * tuning.redrawn * frequented * redrawn * prior.effects.variance[0]
     # However much rewards vary, as where a rare loss is large, none passes the greatest.
     share = prior.reward_share[0].clip(max=1)
     fixed = (1 - share) * fixed + _limited(share * fixed, headroom)

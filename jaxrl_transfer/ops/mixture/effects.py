@@ -85,7 +85,6 @@ class Effects(PyTree):
         variances: [GROUPS + 2] of each group, of the effects by state, and of a pair's own part.
         mean: [R, P] what the other pairs say of each pair.
         variance: [P] of that prediction's error, own part included.
-        shared: [P] the shared effects on the first set of labels, given all pairs.
         root: [F, F] whose transpose times itself is the covariance of the coefficients.
         precision: [P] of each label, given the shared effects.
     """
@@ -93,7 +92,6 @@ class Effects(PyTree):
     variances: Array
     mean: Array
     variance: Array
-    shared: Array
     root: Array
     precision: Array
 
@@ -101,7 +99,7 @@ class Effects(PyTree):
     def unfitted(cls, sets: int, pairs: int, actions: int, variance: Array) -> Self:
         zero, features = jnp.zeros(pairs), len(_action_factors(actions)[2])
         mean, root = jnp.zeros((sets, pairs)), jnp.zeros((features, features))
-        return cls(jnp.full(GROUPS + 2, variance), mean, zero + variance, zero, root, zero)
+        return cls(jnp.full(GROUPS + 2, variance), mean, zero + variance, root, zero)
 
     def improved(
         self,
@@ -144,8 +142,7 @@ class Effects(PyTree):
         directions = jnp.append(directions, (leverage.sum() - fit.determined.sum()).clip(0))
         own = updated_scale(own, own, own + variance + noise, (held_out**2).mean(0), weight, guess)
         variances = jnp.append(updated_variances(size, directions, share * own, 1), own)
-        shared = labels[0] - residual[0]
-        return type(self)(variances, labels - held_out, own + variance, shared, fit.root, precision)
+        return type(self)(variances, labels - held_out, own + variance, fit.root, precision)
 
     def error(self, key: Array, features: Array) -> Array:
         """[P] a draw of the shared effects, less their mean."""

@@ -20,7 +20,7 @@ from jaxrl_transfer.ops.dirichlet import LumpedDynamics, Model, recommended_plan
 from jaxrl_transfer.ops.mixture import hypotheses
 from jaxrl_transfer.ops.mixture.effects import Effects, design
 from jaxrl_transfer.ops.mixture.hypotheses import NEW, SAME, SHIFTED
-from jaxrl_transfer.ops.mixture.prior import ROUNDING, Prior, flat, next_sums, unflat
+from jaxrl_transfer.ops.mixture.prior import ROUNDING, Prior, flat, unflat
 from jaxrl_transfer.ops.mixture.tuning import Tuning
 from jaxrl_transfer.ops.planning import Plan, backward_induction, evaluate_policy
 
@@ -36,18 +36,22 @@ class Components(NamedTuple):
     """[K, P] for a pair that is new, the same as each source, or shifted from each: K = 1 + 2 M.
 
     Attributes:
+        weights: Their probabilities.
         worth, lump: The visits that the source counts for, and [P] that the usual does.
         total: Those and the target's own.
         noise: [P] the variance of one visit's label.
-        reward, reward_variance: Of the mean reward in standard units, before the target's visits.
-        reward_kept: The weight of that `reward` after them.
+        reward: The posterior mean reward, in standard units.
+        surprise, reward_variance: The target's mean reward less its prior mean; its prior variance.
+        reward_kept: The prior's weight in `reward`.
     """
 
+    weights: Array
     worth: Array
     lump: Array
     total: Array
     noise: Array
     reward: Array
+    surprise: Array
     reward_variance: Array
     reward_kept: Array
 
@@ -114,7 +118,7 @@ class Mixture(PyTree):
         variance += RESOLUTION**2 + (ROUNDING * prior.level / prior.spread) ** 2
         # Student's t, so that one rare payment is no change.
         freedom = visits + self.tuning.noise_weight
-        surprise = jnp.log1p((self._rewards[0] - parts.reward) ** 2 / (variance * freedom))
+        surprise = jnp.log1p(parts.surprise**2 / (variance * freedom))
         rewards = jnp.where(visits > 0, -((freedom + 1) * surprise + jnp.log(variance)) / 2, 0)
         new, same, shifted = jnp.split(rewards, [1, len(self.model.visits)])
         # Where a shift takes the outcomes is not modelled, so they never count against it and
@@ -156,7 +160,7 @@ class Mixture(PyTree):
     @property
     def reward_shift(self) -> Array:
         """[M, T, S, A] the shared part of the target's reward less each source's."""
-        return unflat(self.prior.spread * self.prior.effects.shared[1:], self.model)
+        return unflat(self.prior.spread * self.prior.effects.mean[1:, 0], self.model)
 
     def sample_reward_shift(self, key: Array) -> Array:
         """A draw of `reward_shift`, which gives an interval for any average of it."""
@@ -169,59 +173,56 @@ class Mixture(PyTree):
         return jnp.where(self.model.endings.any(), 0, self.prior.level)
 
     def components(self) -> Components:
-        prior, visits = self.prior, flat(self.model.visits)
+        prior, visits, chance = self.prior, flat(self.model.visits), self.probability
+        # Sources that may hold share a pair by the inverse of their squared error.
+        doubt = jnp.where(visits[1:] > 0, chance[:, NEW], 1)
+        say, new = visits[1:] / (doubt * visits[1:] + 1), doubt.prod(0)
+        held = jnp.vstack([say * chance[:, SAME], say * chance[:, SHIFTED]])
+        weights = jnp.vstack([new, (1 - new) * held / (held.sum(0) + 1e-30)])
+
         noise, worth = prior.worth(visits, self.tuning)
         lump, worth = worth[0], jnp.vstack([0 * visits[0], visits[1:], worth[1:]])
         # A reward that is far less noisy than its label is learned sooner. Any other must keep
         # the label's weights, or its luck would not cancel that of the move.
         coupling = jnp.clip(2 * prior.noise[0] / (prior.noise.sum(0) + 1e-30), ROUNDING, 1)
-        usual, shift = jnp.split(prior.effects.mean[:, 0], [1])
-        sources, error = self._rewards[1:], prior.noise[0] / visits[1:].clip(1)
-        variance = prior.reward_share[:, None] * prior.variance
-        guided = jnp.vstack([usual, sources, sources + shift])
-        guided_variance = jnp.vstack([variance[0], error, error + variance[1:]])
-        pull = coupling * lump / (worth + coupling * lump)
-        weight = coupling * (worth + lump)
-        return Components(
-            worth,
-            lump,
-            visits[0] + worth + lump,
-            noise,
-            guided + pull * (usual - guided),
-            guided_variance + pull**2 * (variance[0] - guided_variance),
-            weight / (weight + visits[0]),
-        )
+        rewards = flat(self.model.reward - prior.level) / prior.spread * (visits > 0)
+        effects, error = prior.effects.mean[:, 0], prior.noise[0] / visits[1:].clip(1)
+        variance = prior.reward_share[:, None] * prior.effects.variance
+        guide = jnp.vstack([effects[0], rewards[1:], rewards[1:] + effects[1:]])
+        variance = jnp.vstack([variance[0], error, error + variance[1:]])
+        pull, weight = coupling * lump / (worth + coupling * lump), coupling * (worth + lump)
+        surprise = rewards[0] - guide - pull * (guide[0] - guide)
+        variance += pull**2 * (variance[0] - variance)
+        kept, total = weight / (weight + visits[0]), visits[0] + worth + lump
+        reward = rewards[0] - kept * surprise
+        return Components(weights, worth, lump, total, noise, reward, surprise, variance, kept)
 
-    def weights(self) -> Array:
-        """[K, P] of the components. Sources that may hold share by their inverse squared error."""
-        visits, chance = flat(self.model.visits[1:]), self.probability
-        doubt = jnp.where(visits > 0, chance[:, NEW], 1)
-        say, new = visits / (doubt * visits + 1), doubt.prod(0)
-        guided = jnp.vstack([say * chance[:, SAME], say * chance[:, SHIFTED]])
-        return jnp.vstack([new, (1 - new) * guided / (guided.sum(0) + 1e-30)])
+    def mean(self, odds: Array | None = None) -> Model:
+        """The posterior-mean dynamics and rewards.
 
-    def mean(self) -> Model:
-        """The posterior-mean dynamics and rewards."""
-        return self._mean(self.components(), self.weights())
-
-    def tilted_mean(self, odds: Array) -> Model:
-        """The same, where components that are better than the mean count `odds` [P] times."""
-        parts, weights, visits = self.components(), self.weights(), flat(self.model.visits[0])
-        following = next_sums(self.model, self.prior.probe[:, None], slice(1))[0, 0]
-        observed = self._rewards[0] + following / visits.clip(1)
-        above = (1 - visits / parts.total) * (self.prior.labels - observed)
-        weights *= jnp.where(above > (weights * above).sum(0), odds, 1)
-        return self._mean(parts, weights / weights.sum(0))
+        Args:
+            odds: [P] for exploring: how many times the components count that are above the mean.
+        """
+        prior, parts = self.prior, self.components()
+        weights = parts.weights
+        if odds is not None:
+            weights *= jnp.where(prior.labels > (weights * prior.labels).sum(0), odds, 1)
+            weights /= weights.sum(0)
+        # Each component's mean is its counts over their total, so the mixture's is a pooling too.
+        counts, lump, made_up = self._pooled(parts, weights / parts.total)
+        tables = counts.edges, counts.moves, counts.endings, lump.mT, prior.landing
+        dynamics = LumpedDynamics(*tables, locality=prior.locality).with_lump_ended()
+        return self._model(dynamics, made_up, 0, (weights * parts.reward).sum(0))
 
     def sample(self, key: Array) -> Model:
         """One draw of the shared effects, then of each pair's component, then of the pair."""
         dynamics_key, effects_key, pair_key = split(key, 3)
-        prior, parts, weights = self.prior, self.components(), self.weights()
+        prior, parts = self.prior, self.components()
         uniform = uniforms(pair_key, parts.lump.shape)
-        index = (jnp.cumsum(weights, 0)[:-1] < uniform(0)).sum(0)
-        chosen = jax.nn.one_hot(index, len(weights), axis=0)
+        index = (jnp.cumsum(parts.weights, 0)[:-1] < uniform(0)).sum(0)
+        chosen = jax.nn.one_hot(index, len(parts.weights), axis=0)
         counts, lump, made_up = self._pooled(parts, chosen)
-        dynamics = sample_dynamics(dynamics_key, counts, lump, prior.landing)
+        dynamics = sample_dynamics(dynamics_key, counts, lump, prior.landing, prior.locality)
 
         made_up /= (chosen * parts.total).sum(0)
         shared, share = self._shared_errors(effects_key), prior.reward_share.clip(max=1)[:, None]
@@ -230,7 +231,7 @@ class Mixture(PyTree):
         error = (made_up * jnp.sqrt(1 - share) * shared.at[0].add(nearby)).sum(0)
         kept = (chosen * parts.reward_kept).sum(0)
         variance = kept * (chosen * parts.reward_variance).sum(0)
-        rewards = self._mean_rewards(parts, chosen) + jnp.sqrt(variance) * normal(uniform(2))
+        rewards = (chosen * parts.reward).sum(0) + jnp.sqrt(variance) * normal(uniform(2))
         rewards += kept * (made_up * jnp.sqrt(share) * shared).sum(0)
         return self._model(dynamics, made_up, error, rewards)
 
@@ -254,12 +255,6 @@ class Mixture(PyTree):
         return jnp.quantile(values, jnp.array([1 - level, 1 + level]) / 2)
 
     @property
-    def _rewards(self) -> Array:
-        """[1 + M, P] each data set's mean rewards, in standard units."""
-        rewards = (self.model.reward - self.prior.level) / self.prior.spread
-        return flat(jnp.where(self.model.visits > 0, rewards, 0))
-
-    @property
     def _telling(self) -> Array:
         """[M, P] whether both the source and the target have visited a pair."""
         visits = flat(self.model.visits)
@@ -271,17 +266,6 @@ class Mixture(PyTree):
         likelihood = self.likelihood.at[:, SHIFTED].multiply(jnp.exp(-excess)) + 1e-30
         shares = hypotheses.fitted_shares(self.shares, likelihood, self._telling, SHARE_UPDATES)
         return shares, hypotheses.weighed(shares, likelihood)
-
-    def _mean(self, parts: Components, weights: Array) -> Model:
-        # Each component's mean is its counts over their total, so the mixture's is a pooling too.
-        counts, lump, made_up = self._pooled(parts, weights / parts.total)
-        ended = counts.endings + lump * self.prior.landing[-1]
-        dynamics = LumpedDynamics(counts.edges, counts.moves, ended, lump.mT, self.prior.landing)
-        return self._model(dynamics, made_up, 0, self._mean_rewards(parts, weights))
-
-    def _mean_rewards(self, parts: Components, weights: Array) -> Array:
-        observed = self._rewards[0]
-        return observed + (weights * parts.reward_kept * (parts.reward - observed)).sum(0)
 
     def _shared_errors(self, key: Array) -> Array:
         """[1 + M, P] a draw of the error in each regression's shared effects."""
@@ -302,16 +286,9 @@ class Mixture(PyTree):
     def _model(
         self, dynamics: LumpedDynamics, made_up: Array, error: Array | float, rewards: Array
     ) -> Model:
-        """With the effects on the moves, the lump's local share in place, and the user's units."""
-        prior, focused = self.prior, dynamics.focused
-        labels, far = (made_up[:, None] * prior.effects.mean).sum(0), 1 - prior.locality
+        """With the regressions' effects on the moves, and rewards in the user's units."""
+        prior = self.prior
+        labels = (made_up[:, None] * prior.effects.mean).sum(0)
         drift = unflat(labels[1:] - labels[0] + error, self.model).mT.swapaxes(0, 1)
-        dynamics = dynamics.replace(
-            ended=dynamics.ended - prior.locality * dynamics.lump_ended,
-            scattered=far * dynamics.scattered,
-            focused=None if focused is None else far * focused,
-            staying=prior.locality * (dynamics.scattered + (0 if focused is None else focused)),
-            drift=drift,
-            directions=prior.directions,
-        )
+        dynamics = dynamics.replace(drift=drift, directions=prior.directions)
         return Model(settled(dynamics), unflat(prior.level + prior.spread * rewards, self.model))

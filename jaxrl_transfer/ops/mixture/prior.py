@@ -43,7 +43,6 @@ class Prior(PyTree):
 
     Attributes:
         extent: From the least mean reward to the greatest, when this was fitted.
-        greatest: The greatest mean reward that is not wild.
         concentration: A Dirichlet prior's mass: large where pairs have many outcomes.
         landing: [S + 1] where pairs lead, on average. The last outcome is termination.
         locality: How much of its state's value a move keeps: 1 on a large grid, 0 if moves jump.
@@ -51,15 +50,13 @@ class Prior(PyTree):
         noise: [2, P] the variance of one visit's reward, and of its next value.
         effects: [D] what is usual, then the shift from each source.
         reward_share: [D] the share of each one's variance that is the reward's.
-        probe: [T, S + 1] the mean of the values behind the sets of labels.
-        labels: [2 D - 1, P] the label under it: usual, each source's, and each one's shifted.
+        labels: [2 D - 1, P] over all sets: the usual, each source's, and each one's shifted.
         basis, traits: Of the regressions' features.
     """
 
     level: Array
     spread: Array
     extent: Array
-    greatest: Array
     concentration: Array
     landing: Array
     locality: Array
@@ -67,7 +64,6 @@ class Prior(PyTree):
     noise: Array
     effects: Effects
     reward_share: Array
-    probe: Array
     labels: Array
     basis: Array
     traits: Array
@@ -84,7 +80,6 @@ class Prior(PyTree):
             level=level,
             spread=_unit(_extent(model), level),
             extent=-one,
-            greatest=level,
             concentration=one,
             landing=jnp.asarray(np.append(np.full(states, 1 / states), 0), float),
             locality=one,
@@ -92,7 +87,6 @@ class Prior(PyTree):
             noise=jnp.zeros((2, pairs)),
             effects=unfitted(jnp.full(sets, tuning.own_guess).at[0].set(1)),
             reward_share=jnp.ones(sets),
-            probe=jnp.zeros((stages, states + 1)),
             labels=jnp.zeros((2 * sets - 1, pairs)),
             basis=smooth_basis(spec.features, states),
             traits=jnp.zeros((sets, TRAITS, pairs)),
@@ -102,16 +96,12 @@ class Prior(PyTree):
         """Whether rewards have come that are of another size than those it was fitted to."""
         return (self.extent < 0) | (_extent(model) > 2 * self.extent + ROUNDING * abs(self.level))
 
-    @property
-    def variance(self) -> Array:
-        """[D, P] of each regression's prediction."""
-        return self.effects.variance
-
     def worth(self, visits: Array, tuning: Tuning) -> tuple[Array, Array]:
         """The variance [P] of a visit's label, and the visits [D, P] that a prediction is worth."""
+        variance = self.effects.variance
         # Outcomes not yet seen make a label noisier than its visits show.
-        noise = jnp.maximum(self.noise.sum(0), self.concentration * self.variance[0])
-        worth = 1 / (self.variance / noise + (1 / visits).at[0].set(0) + 1 / tuning.most_worth)
+        noise = jnp.maximum(self.noise.sum(0), self.concentration * variance[0])
+        worth = 1 / (variance / noise + (1 / visits).at[0].set(0) + 1 / tuning.most_worth)
         return noise, worth
 
     def refitted(self, model: EmpiricalModel, values: Array, holds: Array, tuning: Tuning) -> Self:
@@ -126,7 +116,7 @@ class Prior(PyTree):
 
         sets = values.shape[1] + 1
         squares = (values**2).sum(1, keepdims=True)
-        means = next_sums(model, jnp.hstack([values, squares])) / visits.clip(1)[:, None]
+        means = _next_sums(model, jnp.hstack([values, squares])) / visits.clip(1)[:, None]
         after, scatter = means[:, :-1], (means[:, -1] - (means[:, :-1] ** 2).sum(1)).clip(0) / sets
         before = flat(values[..., :-1, None].swapaxes(0, 1).repeat(actions, -1))
         kept, held = ((say[:, None] * before * x).sum() + 1e-30 for x in (after, before))
@@ -144,24 +134,20 @@ class Prior(PyTree):
         of_state = mean_where(unflat(seen, model), following)[..., None] + 0 * following
         traits = [reward, jnp.sqrt(variance), flat(following - of_state), flat(of_state)]
         traits = _standardised(jnp.stack(traits, 1), seen.at[0].set(False)[:, None], spread)
-        fall = self.spread * self.effects.shared.mean(1, keepdims=True).at[0].set(0).clip(max=0)
         prior = self.replace(
             level=level,
             spread=spread,
             extent=_extent(model),
-            greatest=jnp.where(seen, reward + fall, level).max(),
             concentration=_concentration(Counts.of(model), self.concentration),
             landing=landing,
             locality=locality,
-            probe=values.sum(1) / sets / spread,
             directions=jax.vmap(_directions, (0, None))(values / spread, landing),
             noise=_noise(visits, jnp.stack([variance, scatter]) / spread**2, say, tuning),
             traits=traits,
         )
         prior = prior._with_effects(labels / spread, visits, say, actions, tuning)
-        usual, shifts = jnp.split(prior.effects.mean.mean(1), [1])
-        sources, staying = labels[1:].mean(1) / spread, locality * before.sum(0) / sets / spread
-        return prior.replace(labels=jnp.vstack([usual, sources, sources + shifts]) + staying)
+        fitted, sources = prior.effects.mean.mean(1), labels[1:].mean(1) / spread
+        return prior.replace(labels=jnp.vstack([fitted[0], sources, sources + fitted[1:]]))
 
     def _with_effects(
         self, labels: Array, visits: Array, say: Array, actions: int, tuning: Tuning
@@ -229,15 +215,15 @@ def _next_values(values: Array, stages: int, count: int) -> Array:
     return values[None, (len(values) - 1 - left).clip(0)]
 
 
-def next_sums(model: EmpiricalModel, values: Array, sets: slice = slice(None)) -> Array:
+def _next_sums(model: EmpiricalModel, values: Array) -> Array:
     """[D, N, P] sums over each pair's visits of `values` [T, N, S + 1]."""
 
     def sums(moves: Array, values: Array) -> Array:
         stages = jnp.arange(len(values))
         return jax.lax.map(lambda h: model.edges.expect(moves, h, values[h, :-1]), stages).ravel()
 
-    moved = jax.vmap(jax.vmap(sums, (None, 1)), (0, None))(model.moves[sets].astype(float), values)
-    return moved + flat(model.endings[sets, None] * values[..., -1].T[..., None, None])
+    moved = jax.vmap(jax.vmap(sums, (None, 1)), (0, None))(model.moves.astype(float), values)
+    return moved + flat(model.endings[:, None] * values[..., -1].T[..., None, None])
 
 
 def _directions(values: Array, landing: Array) -> Array:
@@ -251,17 +237,9 @@ def _directions(values: Array, landing: Array) -> Array:
 def _landing(model: EmpiricalModel, weight: Array) -> Array:
     """[S + 1] the mean of the pairs' outcome distributions, and of one flat on the known states."""
     stages, states, _ = model.edges.pairs
-    counts = model.pooled(unflat(weight, model))
-
-    def total(values: Array) -> Array:
-        backups = jax.lax.map(
-            lambda h: model.edges.expect(counts.moves, h, values), np.arange(stages)
-        )
-        return backups.sum()
-
-    known = model.visits.any((0, 1, 3)) | ~model.visits.any()
-    arrivals = jax.grad(total)(jnp.zeros(states)) + known / known.sum()
-    arrivals = jnp.append(arrivals, counts.endings.sum())
+    known = jnp.append(model.visits.any((0, 1, 3)) | ~model.visits.any(), False)
+    flow = jax.grad(lambda values: (weight * _next_sums(model, values)[:, 0]).sum())
+    arrivals = flow(jnp.zeros((stages, 1, states + 1))).sum((0, 1)) + known / known.sum()
     return arrivals / arrivals.sum()
 
 
@@ -271,10 +249,8 @@ def _noise(visits: Array, variance: Array, say: Array, tuning: Tuning) -> Array:
     A pair that has not yet shown a rare event is thus not taken to be free of it.
     """
     freedom = (visits - 1).clip(0)
-    sample, weight = (
-        variance * visits / freedom.clip(1),
-        say * freedom.clip(max=tuning.noise_weight),
-    )
+    sample = variance * visits / freedom.clip(1)
+    weight = say * freedom.clip(max=tuning.noise_weight)
     pooled = mean_where(weight.ravel(), sample.reshape(2, -1))
     pooled = jnp.maximum(pooled, mean_where(weight[0], sample[:, 0]))[:, None]
     weight = weight.at[0].set(freedom[0])
