@@ -48,11 +48,12 @@ class Posterior:
         self.worth = np.stack([0 * source, source, 1 / (1 / shifted + 1 / source)])
         self.total = self.visits + self.worth + self.lump
 
-        same, shifted, new = self.shares
-        scale = (same + shifted) / (same**2 + shifted**2)
-        odds = np.array([new, scale * same**2, scale * shifted**2])[:, None, None]
-        joint = odds * table(mixture.likelihood[0], states)[[2, 0, 1]]
-        self.weights = joint / joint.sum(0)
+        holding, alone = self.shares[:2], self.shares[2:]
+        odds = np.append(holding**2 * holding.sum() / (holding**2).sum(), alone)
+        joint = odds[:, None, None] * table(mixture.likelihood[0], states)
+        same, shifted, *_, new_reward = joint / joint.sum(0)
+        same += new_reward * (1 - self.coupling) * (self.visits > 0)
+        self.weights = np.stack([1 - same - shifted, same, shifted])
 
     def rewards(self, weights):
         """In standard units. Its hypotheses are: new, the same, shifted."""
@@ -97,7 +98,7 @@ class Posterior:
         fixed = (1 - share) * fixed + limited(share * fixed, headroom)
         unseen = (weights * np.minimum(self.lump, 1) / total / (total + 1)).sum(0)
         fixed += rate * tuning.prize * thin * ((unseen + thin / patience) * headroom) ** 2
-        door = rate * tuning.door * (unseen + weights[1] * thin * (1 / patience + self.shares[2]))
+        door = rate * tuning.door * (unseen + weights[1] * thin * (1 / patience + self.shares[2:].sum()))
 
         values, q = np.zeros(states), []
         for _ in range(horizon):

@@ -103,7 +103,7 @@ def _prices(
     fixed += uses / states * tuning.prize * thin * ((unseen + doubt) * headroom) ** 2
     # A pair that seems the same may hide a door, the more so the more have changed alone.
     same = weights[1 : len(model.visits)]
-    door = unseen + (same * (doubt + thin * posterior.shares[:, NEW])).sum(0)
+    door = unseen + (same * (doubt + thin * posterior.shares[:, NEW:].sum(1))).sum(0)
     # States with no data lie beyond those seldom reached, and are soon found if there are any.
     hidden = unseen * (thin < 1) * ~seen.any((0, 2)).all() / frequented / pairs / pairs
     jitter = jnp.minimum(tuning.jitter, 1) * thin

@@ -1,6 +1,5 @@
-"""The test of each pair against each source: it is the same, has shifted with the rest, or is new.
-
-Tables are [M, 3, P], for the sources, those hypotheses and the pairs.
+"""The test of each pair against each source: it is the same, has shifted with the rest, or has
+changed alone: in its moves, its reward or both. Tables are [M, hypotheses, P], for M sources.
 """
 
 import jax
@@ -13,11 +12,13 @@ from jaxrl_transfer.ops.counts import EmpiricalModel
 from jaxrl_transfer.ops.mixture.prior import flat
 from jaxrl_transfer.ops.mixture.tuning import Tuning
 
-SAME, SHIFTED, NEW = range(3)
+SAME, SHIFTED, NEW, NEW_MOVES, NEW_REWARD = range(5)
+FIRST_COUNTS = np.array([1, 1, 1 / 3, 1 / 3, 1 / 3], np.float32)[:, None]
+"""Made-up pairs: one is the same, one has shifted, and one has changed alone in some way."""
 
 
 def outcome_evidence(model: EmpiricalModel, mass: Array, tuning: Tuning) -> Array:
-    """The Dirichlet-multinomial of the target's outcomes, less a term that the hypotheses share.
+    """[M, 3, P] the log Dirichlet-multinomial of the target's outcomes, less a common term.
 
     Its prior is the source's counts, as far as the hypothesis trusts them, and a flat `mass`.
     """
@@ -58,16 +59,16 @@ def evidence_after(
 
 
 def weighed(shares: Array, likelihood: Array) -> Array:
-    """The chance of each hypothesis at each pair, given how common each is: [M, 3, 1]."""
+    """The chance of each hypothesis at each pair, given how common each is: [M, 5, 1]."""
     joint = shares * likelihood
     return joint / joint.sum(1, keepdims=True)
 
 
 def fitted_shares(shares: Array, likelihood: Array, telling: Array, rounds: int) -> Array:
-    """Expectation-maximisation on the `telling` [M, P] pairs, and one made-up pair of each kind."""
+    """Expectation-maximisation on the `telling` [M, P] pairs."""
 
     def update(_: Array | None, shares: Array) -> Array:
-        counted = 1 + (telling[:, None] * weighed(shares, likelihood)).sum(2, keepdims=True)
+        counted = FIRST_COUNTS + (telling[:, None] * weighed(shares, likelihood)).sum(2)[..., None]
         return counted / counted.sum(1, keepdims=True)
 
     return jax.lax.fori_loop(0, rounds, update, shares) if rounds > 1 else update(None, shares)

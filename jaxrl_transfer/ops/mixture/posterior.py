@@ -19,7 +19,7 @@ from jaxrl_transfer.ops.device.sampling import normal, split, uniforms
 from jaxrl_transfer.ops.dirichlet import LumpedDynamics, Model, recommended_plan, sample_dynamics
 from jaxrl_transfer.ops.mixture import hypotheses
 from jaxrl_transfer.ops.mixture.effects import Effects, design
-from jaxrl_transfer.ops.mixture.hypotheses import NEW, SAME, SHIFTED
+from jaxrl_transfer.ops.mixture.hypotheses import FIRST_COUNTS, NEW, NEW_REWARD, SAME, SHIFTED
 from jaxrl_transfer.ops.mixture.prior import ROUNDING, Prior, flat, unflat
 from jaxrl_transfer.ops.mixture.tuning import Tuning
 from jaxrl_transfer.ops.planning import Plan, backward_induction, evaluate_policy
@@ -61,8 +61,8 @@ class Mixture(PyTree):
 
     Attributes:
         outcome_evidence: [M, 3, P] for each source, hypothesis and pair.
-        likelihood: [M, 3, P] of its outcomes and its rewards together, in proportion.
-        shares: [M, 3, 1] how common each hypothesis is.
+        likelihood: [M, 5, P] of its outcomes and its rewards together, in proportion.
+        shares: [M, 5, 1] how common each hypothesis is.
     """
 
     model: EmpiricalModel
@@ -87,9 +87,9 @@ class Mixture(PyTree):
     def unfitted(cls, model: EmpiricalModel, spec: Spec, tuning: Tuning) -> Self:
         """The posterior before anything is learned across pairs, or any evidence is weighed."""
         tuning = jax.tree.map(lambda x: jnp.asarray(x, float), tuning)
-        zero = jnp.zeros((len(model.visits) - 1, 3, model.visits[0].size))
+        zero = jnp.zeros((len(model.visits) - 1, 5, model.visits[0].size))
         prior = Prior.unfitted(model, spec, tuning)
-        return cls(model, tuning, prior, zero, zero[..., :1] + 1 / 3, zero + 1)
+        return cls(model, tuning, prior, zero[:, :3], zero[..., :1] + FIRST_COUNTS / 3, zero + 1)
 
     def refitted(self, spec: Spec) -> Self:
         """With the prior fitted further, to the labels of the best plan on the present mean."""
@@ -97,7 +97,7 @@ class Mixture(PyTree):
         plan = backward_induction(
             dynamics, rewards - self.origin, spec.horizon, allowed=spec.allowed
         )
-        holds = 1 - self.probability[:, NEW]
+        holds = self.probability[:, :NEW].sum(1)
         prior = self.prior.refitted(self.model, plan.values, holds, self.tuning)
         evidence = hypotheses.outcome_evidence(self.model, prior.concentration, self.tuning)
         return self.replace(prior=prior, outcome_evidence=evidence)
@@ -121,17 +121,18 @@ class Mixture(PyTree):
         surprise = jnp.log1p(parts.surprise**2 / (variance * freedom))
         rewards = jnp.where(visits > 0, -((freedom + 1) * surprise + jnp.log(variance)) / 2, 0)
         new, same, shifted = jnp.split(rewards, [1, len(self.model.visits)])
-        # Where a shift takes the outcomes is not modelled, so they never count against it and
-        # for no change: a few visits would always do that.
-        shifted += (self.outcome_evidence[:, SAME] - self.outcome_evidence[:, SHIFTED]).clip(0)
-        evidence = self.outcome_evidence + jnp.stack(jnp.broadcast_arrays(same, shifted, new), 1)
+        alike, near, unlike = self.outcome_evidence.swapaxes(0, 1)
+        # Where a shift takes the outcomes is not modelled, so it is taken to fit them no worse
+        # than no change does. Else a few visits would always tell against it.
+        shifted += jnp.maximum(alike, near)
+        evidence = jnp.stack([alike + same, shifted, unlike + new, unlike + same, alike + new], 1)
         likelihood = jnp.exp(evidence - evidence.max(1, keepdims=True))
         shares = hypotheses.fitted_shares(self.shares, likelihood, self._telling, rounds)
         return self.replace(shares=shares, likelihood=likelihood)
 
     @property
     def probability(self) -> Array:
-        """[M, 3, P] of the hypotheses, for prediction.
+        """[M, 5, P] of the hypotheses, for prediction.
 
         A parameter that moves some pairs tends to move all. So the odds of a shift against none
         are squared, or every untried pair would get a diluted one.
@@ -149,8 +150,8 @@ class Mixture(PyTree):
     def changed_alone(self) -> Array:
         """[M, T, S, A] probability that a pair differs from a source by more than most pairs do."""
         shares, chance = self._tested()
-        rare = shares[:, SAME] / (1 - shares[:, NEW])
-        return unflat(chance[:, NEW] + rare * chance[:, SHIFTED], self.model)
+        rare = shares[:, SAME] / shares[:, :NEW].sum(1)
+        return unflat(chance[:, NEW:].sum(1) + rare * chance[:, SHIFTED], self.model)
 
     @property
     def novel(self) -> Array:
@@ -174,17 +175,19 @@ class Mixture(PyTree):
 
     def components(self) -> Components:
         prior, visits, chance = self.prior, flat(self.model.visits), self.probability
+        # A reward that is far less noisy than its label is learned sooner, so a new one need not
+        # cost the source's moves. Any other must keep the label's weights, or its luck would not
+        # cancel that of the move.
+        coupling = jnp.clip(2 * prior.noise[0] / (prior.noise.sum(0) + 1e-30), ROUNDING, 1)
+        same = chance[:, SAME] + chance[:, NEW_REWARD] * (1 - coupling) * (visits[0] > 0)
         # Sources that may hold share a pair by the inverse of their squared error.
-        doubt = jnp.where(visits[1:] > 0, chance[:, NEW], 1)
+        doubt = jnp.where(visits[1:] > 0, 1 - same - chance[:, SHIFTED], 1).clip(0)
         say, new = visits[1:] / (doubt * visits[1:] + 1), doubt.prod(0)
-        held = jnp.vstack([say * chance[:, SAME], say * chance[:, SHIFTED]])
+        held = jnp.vstack([say * same, say * chance[:, SHIFTED]])
         weights = jnp.vstack([new, (1 - new) * held / (held.sum(0) + 1e-30)])
 
         noise, worth = prior.worth(visits, self.tuning)
         lump, worth = worth[0], jnp.vstack([0 * visits[0], visits[1:], worth[1:]])
-        # A reward that is far less noisy than its label is learned sooner. Any other must keep
-        # the label's weights, or its luck would not cancel that of the move.
-        coupling = jnp.clip(2 * prior.noise[0] / (prior.noise.sum(0) + 1e-30), ROUNDING, 1)
         rewards = flat(self.model.reward - prior.level) / prior.spread * (visits > 0)
         effects, error = prior.effects.mean[:, 0], prior.noise[0] / visits[1:].clip(1)
         variance = prior.reward_share[:, None] * prior.effects.variance

@@ -22,7 +22,7 @@ class Tuning(PyTree):
     """That of each group of features, over the own part's, so that none is ruled out early."""
 
     # The prices of checks.
-    lifetime: float = 120.0
+    lifetime: float = 140.0
     """Episodes that are expected to come, beyond as many as have passed."""
     shared: float = 2.7
     """Weight of the error in the shared shift, beside a pair's own: one check serves many."""
@@ -34,7 +34,7 @@ class Tuning(PyTree):
     """Weight of its leading to a state with no data."""
     prize: float = 2.8
     """Weight of its paying the greatest reward."""
-    tilt: float = 8.0
+    tilt: float = 14.0
     """How far the hypotheses under which a pair is better are favoured, against a run of bad luck."""
     jitter: float = 0.5
     """A thin pair's price varies by this share from step to step, so that an episode checks many."""
