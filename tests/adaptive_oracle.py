@@ -98,7 +98,11 @@ class Posterior:
         fixed = (1 - share) * fixed + limited(share * fixed, headroom)
         unseen = (weights * np.minimum(self.lump, 1) / total / (total + 1)).sum(0)
         fixed += rate * tuning.prize * thin * ((unseen + thin / patience) * headroom) ** 2
-        door = rate * tuning.door * (unseen + weights[1] * thin * (1 / patience + self.shares[2:].sum()))
+        door = (
+            rate
+            * tuning.door
+            * (unseen + weights[1] * thin * (1 / patience + self.shares[2:].sum()))
+        )
 
         values, q = np.zeros(states), []
         for _ in range(horizon):

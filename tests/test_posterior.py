@@ -108,9 +108,8 @@ def test_weighing_an_episodes_rows_equals_weighing_all_counts(rng, task):
 
     @jax.jit
     def both(mixture):
-        model, mass = mixture.model.add_episode(rows), mixture.prior.concentration
-        quick = mixture.replace(model=model).after(rows).outcome_evidence
-        return quick, hypotheses.outcome_evidence(model, mass, mixture.tuning)
+        new, mass = mixture.after(rows), mixture.prior.concentration
+        return new.outcome_evidence, hypotheses.outcome_evidence(new.model, mass, new.tuning)
 
     np.testing.assert_allclose(*(x[0, :2] - x[0, 2] for x in both(mixture)), atol=0.02)
 

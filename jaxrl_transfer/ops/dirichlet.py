@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
 from jaxrl_transfer.ops.device.edges import Dynamics, at_stage
+from jaxrl_transfer.ops.device.linear_algebra import matmul
 from jaxrl_transfer.ops.device.sampling import gamma, split, uniforms
 from jaxrl_transfer.ops.planning import Plan, backward_induction
 
@@ -32,7 +33,7 @@ class LumpedDynamics(Dynamics):
         scattered: [T, A, S] probability that is spread over the outcomes as `landing` [S + 1] is.
         focused: [T, A, S] probability that goes to `outcome`, where S stands for termination.
         locality: The share of those two that stays in the same state instead.
-        drift: [T, N, A, S] multiples of `directions` [T, N, S], which are signed changes in the
+        drift: [T, N, A x S] multiples of `directions` [T, N, S], which are signed changes in the
             probabilities. They never take a pair beyond the best or the worst outcome.
     """
 
@@ -63,8 +64,8 @@ class LumpedDynamics(Dynamics):
         if self.locality is not None:
             expected += self.locality * (lump * values - far)
         if self.drift is not None and self.directions is not None:
-            along = (at_stage(self.directions, h) * values).sum(1)
-            expected += sum(x * y for x, y in zip(along, at_stage(self.drift, h), strict=True))
+            along = matmul(at_stage(self.directions, h), values)
+            expected += matmul(along, at_stage(self.drift, h)).reshape(expected.shape)
             ending = jnp.where(self.landing[-1] > 0, 0, values[0])
             expected = expected.clip(values.min(initial=ending), values.max(initial=ending))
         return expected

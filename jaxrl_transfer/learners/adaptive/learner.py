@@ -67,8 +67,9 @@ class Adaptive(TabularLearner):
         return AdaptiveState.of(state, Mixture.of(state.model, state.spec), state.policy)
 
     def update(self, key: Array, state: AdaptiveState, episode: Transitions) -> AdaptiveState:
-        state = state.observe(episode)
         posterior = state.posterior.after(episode)
+        starts = state.starts.at[episode.obs[0]].add(episode.weight[0])
+        state = state.replace(model=posterior.model, starts=starts)
         due = _is_round(state.starts.sum()) | posterior.prior.is_outgrown(state.model)
 
         def refit() -> Mixture:

@@ -96,7 +96,9 @@ def _prices(
     # Pairs that have held say little of one that the policy avoids, so some doubt always remains.
     doubt, uses = thin / patience, uses * optimism**2
     redrawn = weights[0] * (parts.lump / parts.total[0]) ** 2 + (1 - weights[0]) * doubt
-    fixed = sampling + uses / states * tuning.redrawn * frequented * redrawn * prior.effects.variance[0]
+    fixed = (
+        sampling + uses / states * tuning.redrawn * frequented * redrawn * prior.effects.variance[0]
+    )
     # However much rewards vary, as where a rare loss is large, none passes the greatest.
     share = prior.reward_share[0].clip(max=1)
     fixed = (1 - share) * fixed + _limited(share * fixed, headroom)

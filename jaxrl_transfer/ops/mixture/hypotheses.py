@@ -36,7 +36,7 @@ def outcome_evidence(model: EmpiricalModel, mass: Array, tuning: Tuning) -> Arra
 def evidence_after(
     evidence: Array, episode: Transitions, model: EmpiricalModel, mass: Array, tuning: Tuning
 ) -> Array:
-    """`outcome_evidence` once `model` has counted a short episode, at the cost of its rows alone."""
+    """`outcome_evidence` once a short episode is added to `model`, at the cost of its rows alone."""
     stages, states, actions = model.edges.pairs
     stage = jnp.zeros_like(episode.obs) if stages == 1 or episode.step is None else episode.step
     at = slice(None), stage, episode.obs, episode.action
@@ -49,9 +49,9 @@ def evidence_after(
     pair = (stage * actions + episode.action) * states + episode.obs
     outcome = jnp.where(episode.terminated, states, episode.next_obs)
     same = (pair[:, None] == pair) & (episode.weight > 0)
-    since, trust = same & np.tri(len(pair), dtype=bool).T, _trust(visits[1:], tuning)
-    found = hits[0] - (since & (outcome[:, None] == outcome)).sum(1) + trust * hits[1:, None]
-    tried = visits[0] - since.sum(1) + trust * visits[1:, None]
+    earlier, trust = same & np.tri(len(pair), k=-1, dtype=bool), _trust(visits[1:], tuning)
+    found = hits[0] + (earlier & (outcome[:, None] == outcome)).sum(1) + trust * hits[1:, None]
+    tried = visits[0] + earlier.sum(1) + trust * visits[1:, None]
     terms = jnp.log((found + mass / (states + 1)) / (tried + mass))
     sums = jnp.where(same, terms[..., None, :], 0).sum(-1)
     # Rows at one pair all write the same sum, so their order does not matter.

@@ -4,7 +4,7 @@ Under each hypothesis, a pair's label is a weighted mean of the target's visits,
 is usual. The weights serve its reward and its moves alike, so the mean is itself a model.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -103,12 +103,13 @@ class Mixture(PyTree):
         return self.replace(prior=prior, outcome_evidence=evidence)
 
     def after(self, episode: Transitions) -> Self:
-        """With the evidence of a target episode that the model has just counted."""
-        known = self.model, self.prior.concentration, self.tuning
+        """With a target episode counted, and its outcomes in the evidence."""
+        model, known = self.model.add_episode(episode), (self.prior.concentration, self.tuning)
         if len(episode.weight) > FEW_ROWS:
-            return self.replace(outcome_evidence=hypotheses.outcome_evidence(*known))
-        evidence = hypotheses.evidence_after(self.outcome_evidence, episode, *known)
-        return self.replace(outcome_evidence=evidence)
+            evidence = hypotheses.outcome_evidence(model, *known)
+        else:
+            evidence = hypotheses.evidence_after(self.outcome_evidence, episode, self.model, *known)
+        return self.replace(model=model, outcome_evidence=evidence)
 
     def weighed(self, rounds: int = 1) -> Self:
         """With the hypotheses weighed on the present counts, and their shares improved."""
@@ -118,15 +119,14 @@ class Mixture(PyTree):
         variance += RESOLUTION**2 + (ROUNDING * prior.level / prior.spread) ** 2
         # Student's t, so that one rare payment is no change.
         freedom = visits + self.tuning.noise_weight
-        surprise = jnp.log1p(parts.surprise**2 / (variance * freedom))
+        surprise = jnp.log(1 + parts.surprise**2 / (variance * freedom))
         rewards = jnp.where(visits > 0, -((freedom + 1) * surprise + jnp.log(variance)) / 2, 0)
-        new, same, shifted = jnp.split(rewards, [1, len(self.model.visits)])
-        alike, near, unlike = self.outcome_evidence.swapaxes(0, 1)
+        new, same, shifted = jnp.split(_relative(rewards, 0), [1, len(self.model.visits)])
+        alike, near, unlike = _relative(self.outcome_evidence, 1).swapaxes(0, 1)
         # Where a shift takes the outcomes is not modelled, so it is taken to fit them no worse
         # than no change does. Else a few visits would always tell against it.
-        shifted += jnp.maximum(alike, near)
-        evidence = jnp.stack([alike + same, shifted, unlike + new, unlike + same, alike + new], 1)
-        likelihood = jnp.exp(evidence - evidence.max(1, keepdims=True))
+        shifted *= jnp.maximum(alike, near)
+        likelihood = jnp.stack([alike * same, shifted, unlike * new, unlike * same, alike * new], 1)
         shares = hypotheses.fitted_shares(self.shares, likelihood, self._telling, rounds)
         return self.replace(shares=shares, likelihood=likelihood)
 
@@ -266,7 +266,7 @@ class Mixture(PyTree):
     def _tested(self) -> tuple[Array, Array]:
         """The hypotheses' shares and chances to report: with outcomes that may show no change."""
         excess = (self.outcome_evidence[:, SAME] - self.outcome_evidence[:, SHIFTED]).clip(0)
-        likelihood = self.likelihood.at[:, SHIFTED].multiply(jnp.exp(-excess)) + 1e-30
+        likelihood = self.likelihood.at[:, SHIFTED].multiply(jnp.exp(-excess))
         shares = hypotheses.fitted_shares(self.shares, likelihood, self._telling, SHARE_UPDATES)
         return shares, hypotheses.weighed(shares, likelihood)
 
@@ -291,7 +291,12 @@ class Mixture(PyTree):
     ) -> Model:
         """With the regressions' effects on the moves, and rewards in the user's units."""
         prior = self.prior
-        labels = (made_up[:, None] * prior.effects.mean).sum(0)
-        drift = unflat(labels[1:] - labels[0] + error, self.model).mT.swapaxes(0, 1)
-        dynamics = dynamics.replace(drift=drift, directions=prior.directions)
+        labels: Any = sum(x * y for x, y in zip(made_up, prior.effects.mean, strict=True))
+        drift = (labels[1:] - labels[0] + error).reshape(*prior.directions.shape[1::-1], -1)
+        dynamics = dynamics.replace(drift=drift.swapaxes(0, 1), directions=prior.directions)
         return Model(settled(dynamics), unflat(prior.level + prior.spread * rewards, self.model))
+
+
+def _relative(evidence: Array, axis: int) -> Array:
+    """Likelihoods over the greatest, with a floor at which a product of two does not underflow."""
+    return jnp.exp(evidence - evidence.max(axis, keepdims=True)) + 1e-15

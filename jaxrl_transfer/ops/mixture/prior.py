@@ -15,6 +15,7 @@ from jax import Array
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
+from jaxrl_transfer.ops.device.lanes import by_device
 from jaxrl_transfer.ops.device.linear_algebra import inverse_factor, matmul
 from jaxrl_transfer.ops.dirichlet import mean_where
 from jaxrl_transfer.ops.mixture.effects import TRAITS, Effects, design, smooth_basis, updated_scale
@@ -28,7 +29,12 @@ ROUNDING = 1e-6
 
 def flat(table: Array) -> Array:
     """[..., P] floats from [..., T, S, A], in the order of a backup, which a CPU vectorises."""
-    return jax.lax.collapse(table.mT, table.ndim - 3).astype(float)
+    # A CPU would transpose again in each use, unvectorised, were it not stored by a product.
+    eye = jnp.eye(table.shape[-1])
+    turned = by_device(
+        table.mT.astype(float), cpu=lambda x: matmul(eye, x), accelerator=jnp.asarray
+    )
+    return jax.lax.collapse(turned, table.ndim - 3)
 
 
 def unflat(pairs: Array, model: EmpiricalModel) -> Array:
@@ -198,7 +204,9 @@ def _tamed(seen: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
     So one wild reward tells the other pairs nothing, and a rare payment that several show does.
     """
     reach = jnp.where(seen, jnp.stack([mean, -mean]) + jnp.sqrt(variance), -jnp.inf).reshape(2, -1)
-    high, low = jax.lax.top_k(reach, min(3, seen.size))[0][:, -1]
+    for _ in range(2):  # far quicker than `top_k`, which sorts
+        reach = reach.at[np.arange(2), reach.argmax(1)].set(-jnp.inf)
+    high, low = reach.max(1)
     width = 2 * (high + low)
     tamed = mean.clip(-low - width, high + width), variance.clip(max=width**2)
     return jnp.where(width > 0, tamed[0], mean), jnp.where(width > 0, tamed[1], variance)
