@@ -1,11 +1,13 @@
 """`adaptive` and its baselines: the contract, and what each does with a source."""
 
+import jax
 import numpy as np
 import pytest
 
 from jaxrl_transfer import UserError, make_learner, make_source, make_task, run, testing
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.protocols import FixedTask
+from jaxrl_transfer.ops.mixture.tuning import Tuning
 
 
 def corridor(source_pays=1.0, target_pays=1.0, offset=0.0):
@@ -86,3 +88,7 @@ def test_a_way_up_is_found_whether_the_source_denies_it_or_says_nothing():
     trial = testing.Trial(make_learner("adaptive"), make_task("chain"), source)
     for transfer in (True, False):
         assert outcome(trial, trial.run.task, 500, transfer=transfer)[0] < 80
+
+
+def test_it_has_at_most_fifteen_tuned_constants():
+    assert len(jax.tree.leaves(Tuning())) + len(["optimism", "patience"]) <= 15

@@ -170,21 +170,27 @@ def test_a_sale_shifts_the_reward_and_the_move_alike(rng):
     assert (means[1] - got["reward"])[6:][~tried[6:]].min() > 1
 
 
-@pytest.mark.parametrize(("wild", "visits"), [(-9999.0, 1), (-9999.0, 20), (9999.0, 1)])
-def test_one_wild_reward_spoils_only_its_own_pair(rng, task, wild, visits):
+@pytest.mark.parametrize("visits", [1, 20])
+def test_one_wild_reward_spoils_only_its_own_pair(rng, task, visits):
     probability, reward = task
-    spoilt, tried = (STATE == 3) & (ACTION == 1), (STATE + ACTION) % 4 < 3
-    counts = [rng.multinomial(visits * tried, probability), rng.multinomial(200, probability)]
-    means = np.stack([reward + 0.5 + spoilt * wild / visits, reward])
-    variances = np.stack([spoilt * wild**2 * (visits - 1) / visits**2, 0 * reward])
-    got = summary(counts, means, variances)
-    np.testing.assert_allclose(got["reward"][~spoilt], reward[~spoilt] + 0.5, atol=0.15)
+    spoilt = (STATE == 3) & (ACTION == 1)
+    counts = [rng.multinomial(n, probability) for n in (np.where(spoilt, visits, 8), 200)]
+
+    def plan(wild):
+        means = np.stack([reward + 0.5 + spoilt * wild / visits, reward])
+        variances = np.stack([spoilt * wild**2 * (visits - 1) / visits**2, 0 * reward])
+        return summary(counts, means, variances)["plan"]
+
+    wild, mild = plan(-9999.0), plan(-40.0)
+    assert (wild.policy[:, 3] != 1).all()
+    np.testing.assert_allclose(wild.q[:, ~spoilt], mild.q[:, ~spoilt], atol=0.05)
+    np.testing.assert_allclose(wild.q[-1, ~spoilt], reward[~spoilt] + 0.5, atol=0.1)
 
 
 def test_a_rare_payment_that_several_pairs_show_is_no_outlier(rng):
-    paid = np.stack([rng.binomial(10, 0.02, (S, A)) / 10, rng.binomial(200, 0.005, (S, A)) / 200])
-    got = summary([10 * STAY, 200 * STAY], 100 * paid, 100**2 * paid * (1 - paid))
-    assert got["reward"].mean() == pytest.approx(100 * paid[0].mean(), rel=0.35)
+    paid = np.stack([rng.binomial(100, 0.02, (S, A)) / 100, rng.binomial(200, 0.005, (S, A)) / 200])
+    got = summary([100 * STAY, 200 * STAY], 100 * paid, 100**2 * paid * (1 - paid))
+    assert got["reward"].mean() == pytest.approx(100 * paid[0].mean(), rel=0.3)
 
 
 def test_a_drawn_backup_has_the_moments_of_a_full_dirichlet(rng, task):

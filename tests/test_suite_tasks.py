@@ -7,9 +7,11 @@ import pytest
 from scipy import stats
 
 from jaxrl_transfer import UserError, make_learner, make_source, make_task, testing
+from jaxrl_transfer.core import catalog
 
 OPTIMISED = True
 TRAPS = [[1, 2], [2, 1], [2, 3]]
+OPERATIONS = [name for name, at in catalog.TASKS.items() if at.startswith("envs.operations")]
 
 
 def built(name, seed=0, **table):
@@ -76,6 +78,27 @@ def test_inventory_has_the_value_of_its_definition(demand, price):
     assert jax.jit(type(target).optimal_value)(target) == pytest.approx(values[0], abs=0.05)
 
 
+def test_markdown_has_the_value_of_its_definition():
+    stock, level, wanted = np.indices((31, 4, 31))
+    price, sold = np.array([50, 45, 37.5, 30])[level], np.minimum(stock, wanted)
+    chance = stats.poisson.pmf(wanted, 3 * np.exp(-3 * (price - 45) / 45))
+    values = np.zeros(31)
+    for _ in range(8):
+        values = (chance * (price * sold + values[stock - sold])).sum(2).max(1)
+    target, _ = jax.tree.map(jnp.asarray, built("markdown"))
+    assert jax.jit(type(target).optimal_value)(target) == pytest.approx(values[30], abs=0.05)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_an_operations_task_is_proper_and_its_sources_plan_falls_short(name):
+    target, sources = built(name)
+    for mdp in (target, sources):
+        np.testing.assert_allclose(mdp.probability.sum(-1), 1, 1e-5)
+        assert mdp.successor.min() >= 0 and mdp.successor.max() < len(target.start)
+    source = jax.tree.map(lambda x: x[0], sources)
+    assert jax.jit(lambda x, y: x.optimal_value() - x.value(y.plan().policy))(target, source) > 0.1
+
+
 @pytest.fixture(scope="module")
 def regret():
     task, trials = make_task("random-mdp", states=12, horizon=8), {}
@@ -107,3 +130,16 @@ def test_a_source_that_is_right_up_to_a_shared_shift_halves_the_regret(regret, s
 
 def test_a_useless_source_costs_little(regret):
     assert regret("adaptive", redrawn=1.0) < 1.25 * regret("adaptive", False, redrawn=1.0)
+
+
+def test_a_source_helps_where_a_sale_is_both_reward_and_move():
+    source = make_source("every-pair", samples=200)
+    trial = testing.Trial(make_learner("adaptive"), make_task("markdown"), source)
+
+    def scores(transfer):
+        run = trial.run.replace(learner=trial.run.learner.replace(transfer=transfer))
+        runs = [trial.play(500, run.replace(seed=seed))[1] for seed in range(12)]
+        return np.mean([[x["regret"], x["gap"]] for x in runs], 0).ravel()
+
+    (helped, gap), (alone, _) = scores(True), scores(False)
+    assert helped < 0.85 * alone and gap < 6

@@ -66,7 +66,7 @@ class Markdown(Task):
 
 
 class Replacement(Task):
-    """Run a machine, patch it or replace it. A worn one may break, which costs much and renews it."""
+    """Run a machine, patch it or replace it. A worn one may break, at a cost, and is renewed."""
 
     wear: float = _mean(2.0, "Mean wear in a month, which is at most 5.")
     breakdown: float = setting(300.0, doc="What a breakdown costs.", least=0)

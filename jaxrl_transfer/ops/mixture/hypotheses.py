@@ -36,7 +36,7 @@ def outcome_evidence(model: EmpiricalModel, mass: Array, tuning: Tuning) -> Arra
 def evidence_after(
     evidence: Array, episode: Transitions, model: EmpiricalModel, mass: Array, tuning: Tuning
 ) -> Array:
-    """`outcome_evidence` once a short episode is added to `model`, at the cost of its rows alone."""
+    """`outcome_evidence` once a short episode is added to `model`, at the cost of its rows."""
     stages, states, actions = model.edges.pairs
     stage = jnp.zeros_like(episode.obs) if stages == 1 or episode.step is None else episode.step
     at = slice(None), stage, episode.obs, episode.action

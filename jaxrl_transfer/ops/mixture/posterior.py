@@ -29,7 +29,7 @@ SWEEPS, SHARE_UPDATES = 5, 8
 USUAL_HORIZON = 10
 """Of the values in the labels, where the task's horizon is not given."""
 RESOLUTION = 0.01
-"""Mean rewards within this share of how much pairs differ are reported as equal."""
+"""Mean rewards within this share of how much pairs differ count as equal."""
 
 
 class Components(NamedTuple):
@@ -161,7 +161,11 @@ class Mixture(PyTree):
     @property
     def reward_shift(self) -> Array:
         """[M, T, S, A] the shared part of the target's reward less each source's."""
-        return unflat(self.prior.spread * self.prior.effects.mean[1:, 0], self.model)
+        # The other pairs' prediction, corrected by a pair's own visits unless it changed alone.
+        parts, holds = self.components(), self.probability[:, :NEW].sum(1) * self._telling
+        own = ((1 - parts.reward_kept) * parts.surprise)[len(self.model.visits) :]
+        shift = self.prior.effects.mean[1:, 0] + holds * own
+        return unflat(self.prior.spread * shift, self.model)
 
     def sample_reward_shift(self, key: Array) -> Array:
         """A draw of `reward_shift`, which gives an interval for any average of it."""

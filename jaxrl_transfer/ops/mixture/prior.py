@@ -4,6 +4,7 @@ A pair's Bellman label is its reward plus the value of where it leads. One regre
 says what is usual at a pair of the target, and one for each source says how the target has shifted.
 """
 
+import functools
 import math
 from typing import Self
 
@@ -29,11 +30,10 @@ ROUNDING = 1e-6
 
 def flat(table: Array) -> Array:
     """[..., P] floats from [..., T, S, A], in the order of a backup, which a CPU vectorises."""
-    # A CPU would transpose again in each use, unvectorised, were it not stored by a product.
-    eye = jnp.eye(table.shape[-1])
-    turned = by_device(
-        table.mT.astype(float), cpu=lambda x: matmul(eye, x), accelerator=jnp.asarray
-    )
+    turned, actions = table.mT.astype(float), table.shape[-1]
+    if actions <= 64:  # a CPU would turn it again in each use, were it not stored by a product
+        stored = functools.partial(matmul, jnp.eye(actions))
+        turned = by_device(turned, cpu=stored, accelerator=jnp.asarray)
     return jax.lax.collapse(turned, table.ndim - 3)
 
 
@@ -120,6 +120,7 @@ class Prior(PyTree):
         values -= (landing * values).sum(-1, keepdims=True)
         values *= landing > 0
 
+        # The first set's values are all zero, so it is counted and not computed.
         sets = values.shape[1] + 1
         squares = (values**2).sum(1, keepdims=True)
         means = _next_sums(model, jnp.hstack([values, squares])) / visits.clip(1)[:, None]
@@ -136,6 +137,7 @@ class Prior(PyTree):
         centred = labels - mean_where(seen[:, None], labels)[..., None]
         spread = _unit(jnp.sqrt(mean_where(say, (centred**2).mean(1), None)), level)
 
+        # A shift may follow what a pair paid in the source, how widely, and where it led.
         following = unflat(after.mean(1), model)
         of_state = mean_where(unflat(seen, model), following)[..., None] + 0 * following
         traits = [reward, jnp.sqrt(variance), flat(following - of_state), flat(of_state)]

@@ -1,4 +1,4 @@
-"""Every tuned constant of `adaptive`. `scripts/tune_adaptive.py` sets them."""
+"""Every tuned constant of `adaptive`. `scripts/tune_adaptive.py` searches over them."""
 
 from jaxrl_transfer.core.pytree import PyTree
 
@@ -35,6 +35,6 @@ class Tuning(PyTree):
     prize: float = 2.8
     """Weight of its paying the greatest reward."""
     tilt: float = 14.0
-    """How far the hypotheses under which a pair is better are favoured, against a run of bad luck."""
+    """How far the hypotheses under which a pair is better are favoured, in case of bad luck."""
     jitter: float = 0.5
-    """A thin pair's price varies by this share from step to step, so that an episode checks many."""
+    """A thin pair's price varies by this share from step to step, so an episode checks many."""
