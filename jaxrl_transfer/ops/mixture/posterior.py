@@ -187,6 +187,10 @@ class Mixture(PyTree):
         # Sources that may hold share a pair by the inverse of their squared error.
         doubt = jnp.where(visits[1:] > 0, 1 - same - chance[:, SHIFTED], 1).clip(0)
         say, new = visits[1:] / (doubt * visits[1:] + 1), doubt.prod(0)
+        if len(say) > 1:  # one that has shifted is worth fewer visits than it has
+            shifted = prior.worth(visits, self.tuning)[1][1:]
+            size = (same * visits[1:] + chance[:, SHIFTED] * shifted) / (1 - doubt).clip(ROUNDING)
+            say = size / (doubt * size + 1)
         held = jnp.vstack([say * same, say * chance[:, SHIFTED]])
         weights = jnp.vstack([new, (1 - new) * held / (held.sum(0) + 1e-30)])
 
