@@ -7,27 +7,27 @@ than it seems adds N x its chance x its gain squared to the square of the price.
 error is Gaussian, for which N enters by its logarithm. The plan itself charges for getting there.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.ops.device.sampling import uniforms
-from jaxrl_transfer.ops.mixture.posterior import Mixture
+from jaxrl_transfer.ops.mixture.hypotheses import NEW
+from jaxrl_transfer.ops.mixture.posterior import RESOLUTION, Mixture
+from jaxrl_transfer.ops.mixture.prior import flat, unflat
 from jaxrl_transfer.ops.planning import Plan, greedy_sweep, tie_order
 
-LIFETIME = 200.0
-"""Episodes that are expected to come, beyond as many as have passed."""
-SAMPLING = 1.2
-"""Multiplies the optimism in the price of sampling error."""
-BEST, NEARBY, HIDDEN, REDRAWN, PRIZE = 0.4, 2.5, 20.0, 40.0, 3.0
-"""Weights of the ways in which a pair may be better than it seems."""
-HIDDEN_WITH_ENDINGS = 0.6
-"""In place of `HIDDEN` once an episode has ended: a state with no data may then be an ending."""
-MARGIN = 2.0
-"""With no declared bound, a reward may pass the greatest seen by this many times their spread."""
-JITTER = 0.8
-"""A thin pair's price varies by this share from step to step, so that an episode checks many."""
+
+class Prices(NamedTuple):
+    """[P] the parts of each pair's squared price, in standard units."""
+
+    fixed: Array  # the part that is the same at every step
+    door: Array  # times the squared rise to the best known state's value
+    hidden: Array  # times the squared rise to the greatest return
+    jitter: Array
 
 
 def priced_plan(
@@ -38,76 +38,80 @@ def priced_plan(
     optimism: ArrayLike,
     patience: ArrayLike,
 ) -> Plan:
-    """The best plan on the posterior mean plus prices, in units of the rewards' spread."""
-    prior, doubt, (dynamics, rewards) = posterior.prior, posterior.doubt(), posterior.mean()
-    visits, seen = posterior.model.visits[0], posterior.model.visits.any(0)
-    known = seen.any((0, 2))
-    states, pairs = seen.any(-1).sum().clip(1), seen.sum().clip(1)
-    rewards, greatest = (
-        (x - posterior.origin) / prior.spread for x in (rewards, _greatest_reward(posterior, spec))
-    )
-
+    """The best plan on the posterior mean plus prices, in standard units."""
+    model, prior, tuning = posterior.model, posterior.prior, posterior.tuning
     # To learn as much again takes as many visits again, so N is shared among those.
-    thin, steps = 1 / (visits + 1), visits.sum().clip(1)
-    uses = (episodes + LIFETIME) * thin
-    sampling = jnp.log1p(uses * steps / episodes.clip(1) / states) * (SAMPLING * optimism)
-    uses *= optimism**2
-    # Pairs that have held say little of one that the policy avoids, so some doubt always remains.
-    unlike_its_data = doubt.unseen + 4 / patience * thin
-    unlucky = doubt.unseen * (visits > 0)
-    frequented = jnp.sqrt((visits.sum(-1, keepdims=True) + 1) * states / steps)
+    uses = (episodes + tuning.lifetime) / (flat(model.visits[0]) + 1)
+    dynamics, rewards = posterior.mean(1 + tuning.tilt * optimism**2 * uses)
+    greatest = rewards.max() + prior.spread
+    if spec.reward_bounds is not None:  # an untried pair must beat one that is known to pay it
+        greatest = spec.reward_bounds[1] + RESOLUTION * prior.spread
+    rewards, greatest = ((x - posterior.origin) / prior.spread for x in (rewards, greatest))
     headroom = jnp.maximum(greatest - rewards, 0)
-    ends = posterior.model.endings.any()
-    hidden = jnp.where(ends, HIDDEN_WITH_ENDINGS, HIDDEN) * ~known.all() / pairs / pairs
-    surprise = (
-        REDRAWN * frequented * doubt.redrawn + PRIZE * thin * unlike_its_data**3 * headroom**2
-    )
-    tables = (
-        rewards,
-        _limited(sampling * doubt.reward + uses / states * surprise, headroom),
-        sampling * doubt.move,
-        uses / states * unlike_its_data * BEST,
-        uses * unlucky * NEARBY * prior.locality,
-        uses * unlucky * hidden / frequented,  # new states lie beyond those seldom reached
-        JITTER * thin,
-    )
+    prices = _prices(posterior, flat(headroom), uses, episodes, optimism, patience)
 
-    order = tie_order(None, *visits.shape[1:], allowed=spec.allowed)
-    uniform, landing = uniforms(key, order.rank.shape), prior.landing[:-1]
-    after_ending = jnp.where(ends, 0, -jnp.inf)
+    order = tie_order(None, *model.edges.pairs[1:], allowed=spec.allowed)
+    uniform, known = uniforms(key, order.rank.shape), model.visits.any((0, 1, 3))
+    after_ending = jnp.where(model.endings.any(), 0, -jnp.inf)
 
-    def backup(values: Array, h: Array, *tables: Array) -> Array:
-        reward, reward_price, sampling, to_best, to_nearby, to_hidden, jitter = tables
-        centred, ending = values - values[0], prior.landing[-1] * values[0]
-        spread = (landing * centred**2).sum() + ending * values[0]
-        spread -= ((landing * centred).sum() - ending) ** 2
+    def backup(values: Array, h: Array, reward: Array, headroom: Array, *tables: Array) -> Array:
+        prices, left = Prices(*tables), spec.horizon - 1 - h
+        following = dynamics.expect(h, values)
         best = jnp.where(known, values, after_ending).max(initial=after_ending)
-        ideal = jnp.maximum((spec.horizon - 1 - h) * greatest, after_ending)
-        following = jnp.minimum(dynamics.expect(h, values), ideal)
-        square = (
-            sampling * spread.clip(0)
-            + to_best * (best - following).clip(0) ** 2
-            + to_nearby * (values - following).clip(0) ** 2
-            + to_hidden * (ideal - following) ** 2
-        )
-        room = jnp.where(known.all(), best, ideal) - following
-        luck = 1 + jitter * (2 * uniform(h) - 1)
-        return reward + luck * reward_price + following + _limited(square * luck**2, room.clip(0))
+        # From a state with no data, episodes end as often as they do elsewhere.
+        ideal = jnp.maximum(greatest * left / (1 + left * prior.landing[-1]), best)
+        to_best, to_ideal = (best - following).clip(0), (ideal - following).clip(0)
+        square = prices.fixed + prices.door * to_best**2 + prices.hidden * to_ideal**2
+        luck = 1 + prices.jitter * (2 * uniform(h) - 1)
+        room = headroom + jnp.where(known.all(), to_best, to_ideal)
+        return reward + following + jnp.sqrt(_limited(square * luck**2, room))
 
+    tables = rewards, headroom, *(unflat(table, model) for table in prices)
     return greedy_sweep(backup, order, dynamics, spec.horizon, *tables)
 
 
+def _prices(
+    posterior: Mixture,
+    headroom: Array,
+    uses: Array,
+    episodes: Array,
+    optimism: ArrayLike,
+    patience: ArrayLike,
+) -> Prices:
+    model, prior, tuning = posterior.model, posterior.prior, posterior.tuning
+    parts, seen = posterior.components(), model.visits.any(0)
+    weights = parts.weights
+    visits, states, pairs = model.visits[0], seen.any(-1).sum().clip(1), seen.sum().clip(1)
+    thin, usual = 1 / (flat(visits) + 1), flat(visits).sum().clip(1) / states
+    of_state = jnp.broadcast_to(visits.sum(-1, keepdims=True), visits.shape)
+    frequented = jnp.sqrt((flat(of_state) + 1) / usual)
+
+    variance = (weights / parts.total).sum(0) * parts.noise
+    # What a visit shows of the shared shift serves many pairs.
+    shifted = (weights * (1 - flat(visits) / parts.total) ** 2)[len(model.visits) :]
+    shared = (prior.effects.variance - prior.effects.variances[:, -1:])[1:]
+    variance += tuning.shared * (shifted * shared).sum(0)
+    sampling = optimism * jnp.log1p(uses * usual / episodes.clip(1)) * variance
+    unseen = (weights * parts.lump.clip(max=1) / (parts.total * (parts.total + 1))).sum(0)
+    # Pairs that have held say little of one that the policy avoids, so some doubt always remains.
+    doubt, uses = thin / patience, uses * optimism**2
+    redrawn = weights[0] * (parts.lump / parts.total[0]) ** 2 + (1 - weights[0]) * doubt
+    fixed = (
+        sampling + uses / states * tuning.redrawn * frequented * redrawn * prior.effects.variance[0]
+    )
+    # However much rewards vary, as where a rare loss is large, none passes the greatest.
+    share = prior.reward_share[0].clip(max=1)
+    fixed = (1 - share) * fixed + _limited(share * fixed, headroom)
+    fixed += uses / states * tuning.prize * thin * ((unseen + doubt) * headroom) ** 2
+    # A pair that seems the same may hide a door, the more so the more have changed alone.
+    same = weights[1 : len(model.visits)]
+    door = unseen + (same * (doubt + thin * posterior.shares[:, NEW:].sum(1))).sum(0)
+    # States with no data lie beyond those seldom reached, and are soon found if there are any.
+    hidden = unseen * (thin < 1) * ~seen.any((0, 2)).all() / frequented / pairs / pairs
+    jitter = jnp.minimum(tuning.jitter, 1) * thin
+    return Prices(fixed, uses / states * tuning.door * door, uses * tuning.hidden * hidden, jitter)
+
+
 def _limited(square: Array, most: Array) -> Array:
-    """The root of `square`, bent so that it never reaches `most` and prices do not tie there."""
-    return most * jnp.sqrt(square / (square + most**2 + 1e-30))
-
-
-def _greatest_reward(posterior: Mixture, spec: Spec) -> Array:
-    model, prior = posterior.model, posterior.prior
-    if spec.reward_bounds is None:
-        # Where rewards have fallen in common, a source's greatest has fallen with them.
-        fall = jnp.minimum(posterior.reward_shift.mean((1, 2, 3), keepdims=True), 0)
-        rewards = model.reward.at[1:].add(fall)
-        return jnp.where(model.visits > 0, rewards, prior.level).max() + MARGIN * prior.spread
-    # A little above the bound, so that an untried pair beats one that is known to pay it.
-    return spec.reward_bounds[1] + 0.01 * prior.spread
+    """`square`, bent so that its root never reaches `most` and prices do not tie there."""
+    return square * most**2 / (square + most**2 + 1e-30)
