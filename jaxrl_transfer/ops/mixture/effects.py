@@ -5,7 +5,7 @@ linear in them: a reward and the move that earns it are smoothed alike, and cann
 Effects by state are summed out, so a round costs pairs x features^2 however many states there are.
 """
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -54,11 +54,11 @@ def _action_factors(actions: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     waves = np.cos(np.pi * angles) * 2**0.5 / np.arange(1, len(angles) + 1)[:, None]
     one, each = np.ones((1, actions)), np.eye(own)[:, np.arange(actions) * own // actions]
     coarse, fine = np.split(1 + np.arange(COARSE + FINE), [COARSE])
-    groups = [(one, [0]), (each, [0]), (waves, [0])]
+    groups: list[tuple[np.ndarray, Any]] = [(one, [0]), (each, [0]), (waves, [0])]
     groups += [(of_action, rows) for of_action in (one, waves) for rows in (coarse, fine)]
     features = [(f, row, g) for g, (fs, rows) in enumerate(groups) for f in fs for row in rows]
     of_action, row, group = map(np.array, zip(*features, strict=True))
-    return np.float32(of_action), row, np.append(group, [len(groups)] * TRAITS)
+    return of_action.astype(np.float32), row, np.append(group, [len(groups)] * TRAITS)
 
 
 def design(basis: Array, traits: Array, actions: int) -> Array:

@@ -140,8 +140,8 @@ class Prior(PyTree):
         # A shift may follow what a pair paid in the source, how widely, and where it led.
         following = unflat(after.mean(1), model)
         of_state = mean_where(unflat(seen, model), following)[..., None] + 0 * following
-        traits = [reward, jnp.sqrt(variance), flat(following - of_state), flat(of_state)]
-        traits = _standardised(jnp.stack(traits, 1), seen.at[0].set(False)[:, None], spread)
+        columns = [reward, jnp.sqrt(variance), flat(following - of_state), flat(of_state)]
+        traits = _standardised(jnp.stack(columns, 1), seen.at[0].set(False)[:, None], spread)
         prior = self.replace(
             level=level,
             spread=spread,
