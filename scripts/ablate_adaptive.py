@@ -1,26 +1,24 @@
 """Switch each term of `adaptive` off in turn, on problems that it was not tuned on."""
 
 from typing import Annotated
-from unittest import mock
 
-import jax
 import numpy as np
 import pandas as pd
 import typer
-from adaptive_problems import HELD_OUT, ROWS, UNTUNED, regret, with_constants
+from adaptive_problems import HELD_OUT, ROWS, loss, with_constants
 
 import jaxrl_transfer as jt
-from jaxrl_transfer.ops.mixture import hypotheses
-from jaxrl_transfer.ops.mixture.posterior import Mixture
 
 NONE, ANY = 1e-3, 1e6
-PRICES = "lifetime", "shared", "redrawn", "door", "hidden", "prize", "tilt", "jitter"
+PRICES = "sampling", "shared", "redrawn", "door", "hidden", "prize"
 OFF = {
-    "near_visits": NONE,
+    "near": NONE,
     "noise_weight": NONE,
     "most_worth": ANY,
     "own_guess": NONE,
     "group_guess": NONE,
+    "state_weight": ANY,
+    "lifetime": 1.0,
     "patience": ANY,
     **dict.fromkeys(PRICES, 0.0),
 }
@@ -28,23 +26,18 @@ OFF = {
 
 
 def main(problems: Annotated[int, typer.Option(min=2, help="Of each kind.")] = 24) -> None:
-    """Print how much each switch adds to regret, as a share of the regret with no source."""
+    """Print how much each switch adds to the loss, as a share of the loss with no source."""
     jt.tune_cpu()
     numbers = range(HELD_OUT, HELD_OUT + problems)
-    rows = ROWS + [(kind, True) for kind in UNTUNED]
-    alone = np.array([[regret(with_constants(False), kind, numbers).mean()] for kind, _ in rows])
+    alone = np.array([[loss(with_constants(False), kind, numbers).mean()] for kind, _ in ROWS])
 
     def ratios(**changes: float) -> np.ndarray:
-        return [regret(with_constants(t, **changes), kind, numbers) for kind, t in rows] / alone
+        return [loss(with_constants(t, **changes), kind, numbers) for kind, t in ROWS] / alone
 
     whole, found = ratios(), {name: ratios(**{name: value}) for name, value in OFF.items()}
-    jax.clear_caches()
-    plain = property(lambda self: hypotheses.weighed(self.shares, self.likelihood))
-    with mock.patch.object(Mixture, "probability", plain):
-        found["squared odds"] = ratios()
 
     def summary(added: np.ndarray) -> dict[str, object]:
-        kind, transfer = rows[added.mean(1).argmax()]
+        kind, transfer = ROWS[added.mean(1).argmax()]
         return {
             "added": added.mean(),
             "error": added.mean(0).std(ddof=1) / problems**0.5,

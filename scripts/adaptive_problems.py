@@ -171,14 +171,11 @@ KINDS: dict[str, Callable[[Generator], FixedTask]] = {
     "lake-holes": lambda rng: lake(rng, 0.85, 1),
     "ledge": ledge,
     "chain": chain,
-}
-UNTUNED: dict[str, Callable[[Generator], FixedTask]] = {
     "reservoir": lambda rng: operation("reservoir", {"capacity": STATES - 1}, rng, inflow=(1, 2.2)),
     "bidding": lambda rng: operation("bidding", {"budget": STATES - 1}, rng, rival=(2, 4)),
     "dosing": lambda rng: operation("dosing", {"most": STATES - 1}, rng, clearance=(0.12, 0.3)),
     "pests": lambda rng: operation("pests", {"most": STATES - 1}, rng, breeding=(0.2, 0.7)),
 }
-"""Kinds that only the ablation plays."""
 ALONE = "markdown", "inventory", "random-few", "room-traps", "lake-near", "ledge", "chain"
 """The kinds that are also played with no source, so that `transfer = false` is tuned too."""
 ROWS = [(kind, True) for kind in KINDS] + [(kind, False) for kind in ALONE]
@@ -187,15 +184,19 @@ ROWS = [(kind, True) for kind in KINDS] + [(kind, False) for kind in ALONE]
 @functools.cache
 def problem(kind: str, number: int) -> FixedTask:
     rng = np.random.default_rng([number, *kind.encode()])
-    return jax.tree.map(np.asarray, (KINDS | UNTUNED)[kind](rng))
+    return jax.tree.map(np.asarray, KINDS[kind](rng))
 
 
-def _regret(run: Run, episodes: Any) -> Any:
-    return run.advance(run.start(1024), np.int32(0), episodes, episodes[None], 1024)[2]["regret"][0]
+def _loss(run: Run, episodes: Any) -> Any:
+    scores = run.advance(run.start(1024), np.int32(0), episodes, episodes[None], 1024)[2]
+    return scores["regret"][0] + episodes * scores["gap"][0]
 
 
-def regret(learner: Any, kind: str, numbers: range) -> np.ndarray:
-    """On each of these problems, whose number is also its run's seed."""
+def loss(learner: Any, kind: str, numbers: range) -> np.ndarray:
+    """The regret of learning, and then of playing the recommended policy for as long again.
+
+    It is on each of these problems, whose number is also its run's seed.
+    """
     source = jt.make_source("every-pair", samples=200)
     runs = (Run(learner, problem(kind, number), source, number) for number in numbers)
-    return np.array([jitted(_regret)(run, np.int32(EPISODES)) for run in runs])
+    return np.array([jitted(_loss)(run, np.int32(EPISODES)) for run in runs])

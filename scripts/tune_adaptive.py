@@ -1,52 +1,48 @@
-"""Tune `adaptive`'s constants, starting from the present ones, by an evolution strategy."""
+"""Tune `adaptive`'s constants, from the present ones, by an evolution strategy on the mean loss.
+
+Ranks would overlook a rare, long loss, which is the kind that matters most.
+"""
 
 import dataclasses
 from typing import Annotated
 
 import numpy as np
+import pandas as pd
 import typer
-from adaptive_problems import ROWS, TUNING, regret, with_constants
-from scipy.stats import rankdata
+from adaptive_problems import ROWS, TUNING, loss, with_constants
 
 import jaxrl_transfer as jt
 from jaxrl_transfer.ops.mixture.tuning import Tuning
 
-
-def search(
-    start: dict[str, float], generations: int, pairs: int, problems: int, first: int = TUNING
-) -> dict[str, float]:
-    """Minimise the mean, over kinds of problem, of regret over that of no source at the start."""
-    rng, centre = np.random.default_rng(first), np.log(list(start.values()))
-    alone = with_constants(False, **start)
-    baseline = {kind: regret(alone, kind, range(first, first + 16)).mean() for kind, _ in ROWS}
-
-    def named(point: np.ndarray) -> dict[str, float]:
-        return dict(zip(start, np.exp(point).tolist(), strict=True))
-
-    def loss(point: np.ndarray, numbers: range) -> float:
-        learners = [with_constants(transfer, **named(point)) for transfer in (False, True)]
-        return np.mean([regret(learners[t], k, numbers).mean() / baseline[k] for k, t in ROWS])
-
-    for generation in range(generations):
-        # New problems each time, so that no constant comes to serve a few.
-        numbers = range(first + generation * problems, first + (generation + 1) * problems)
-        steps = rng.normal(0, 0.6, (pairs, len(centre)))
-        steps = np.vstack([steps, -steps])
-        losses = [loss(centre + step, numbers) for step in steps]
-        merit = 0.5 - (rankdata(losses) - 0.5) / len(steps)
-        centre += 2 * merit @ steps / pairs / (1 + generation / generations)
-        constants = ", ".join(f"{name}={x:.3g}" for name, x in named(centre).items())
-        print(f"median loss {np.median(losses):.3f}: {constants}", flush=True)
-    return named(centre)
+SPREAD = 0.6
+"""Of a trial's constants, in their logarithms."""
 
 
 def main(
-    generations: Annotated[int, typer.Option(min=1)] = 12,
-    pairs: Annotated[int, typer.Option(min=2, help="Of opposite trials, in a generation.")] = 12,
-    problems: Annotated[int, typer.Option(min=1, help="Of each kind, in a trial.")] = 3,
+    generations: Annotated[int, typer.Option(min=1)] = 3,
+    pairs: Annotated[int, typer.Option(min=16, help="Of opposite trials, in a generation.")] = 60,
 ) -> None:
+    """Print how each constant moves the loss of each kind of problem, and step downhill."""
     jt.tune_cpu()
-    search(dataclasses.asdict(Tuning()), generations, pairs, problems)
+    centre, rng = pd.Series(dataclasses.asdict(Tuning())), np.random.default_rng(TUNING)
+    alone = [loss(with_constants(False), kind, range(TUNING, TUNING + 8)) for kind, _ in ROWS]
+
+    def ratios(step: np.ndarray, number: int) -> np.ndarray:
+        constants, numbers = centre * np.exp(step), range(number, number + 1)
+        found = [loss(with_constants(t, **constants), kind, numbers) for kind, t in ROWS]
+        return np.ravel(found) / np.mean(alone, 1)
+
+    for generation in range(generations):
+        steps = rng.normal(0, SPREAD, (pairs, len(centre)))
+        # Each pair has new problems, so that no constant comes to serve a few.
+        numbered = enumerate(steps, TUNING + generation * pairs)
+        up, down = np.array([(ratios(x, n), ratios(-x, n)) for n, x in numbered]).swapaxes(0, 1)
+        slopes = np.linalg.lstsq(steps, (up - down) / 2)[0]
+        names = [kind if transfer else f"{kind}, no source" for kind, transfer in ROWS]
+        table = pd.DataFrame(slopes.T, names, centre.index).assign(ratio=(up + down).mean(0) / 2)
+        table.loc["mean"] = table.mean()
+        centre *= np.exp(np.clip(-5 * slopes.mean(1), -SPREAD, SPREAD) / (1 + generation))
+        print(table.round(2).to_string(), centre.round(2).to_dict(), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ def regression(kernels, variances, labels, noise, weight, guess, share):
     shared, own = np.tensordot(variances[:-1], kernels, 1), variances[-1]
     spread = (own + noise) / weight
     centre = np.average(labels, 1, 1 / spread)[:, None]
+    centre *= max(1 - 1 / (1 / spread).sum() / (centre**2).mean(), 0)
     mean, variance = np.zeros(labels.shape), np.zeros(len(noise))
     for pair in range(len(noise)):
         rest = np.arange(len(noise)) != pair
@@ -42,15 +43,22 @@ class Posterior:
         self.observed = (np.float64(mixture.model.reward[:, 0]) - prior.level) / prior.spread
         self.effects = table(prior.effects.mean, states)
         self.variance, noise = table(prior.effects.variance, states), table(prior.noise, states)
-        self.noise = np.maximum(noise.sum(0), prior.concentration * self.variance[0])
+        doubt = self.variance * np.maximum(prior.reward_share, 1)[:, None, None]
+        self.noise = np.maximum(noise.sum(0), prior.concentration * doubt[0])
         self.coupling = np.clip(2 * noise[0] / noise.sum(0), 1e-6, 1)
-        self.lump, shifted = 1 / (self.variance / self.noise + 1 / tuning.most_worth)
+        usual = np.minimum(self.noise, self.noise[self.visits > 0].mean())
+        self.lump, shifted = 1 / (doubt / usual + (1 - noise[0] / self.noise) / tuning.most_worth)
         self.worth = np.stack([0 * source, source, 1 / (1 / shifted + 1 / source)])
         self.total = self.visits + self.worth + self.lump
 
-        holding, alone = self.shares[:2], self.shares[2:]
-        odds = np.append(holding**2 * holding.sum() / (holding**2).sum(), alone)
-        joint = odds[:, None, None] * table(mixture.likelihood[0], states)
+        likelihood = table(mixture.likelihood[0], states)
+        joint = self.shares[:, None, None] * likelihood
+        told = (self.visits > 0) * joint / joint.sum(0)
+        odds = tuning.state_weight * self.shares[:, None, None] + told.sum(2, keepdims=True) - told
+        squares = self.effects[1] ** 2 / self.variance[1]
+        fits = np.exp(-np.maximum(squares[0] / prior.reward_share[1], squares.mean(0)) / 2)
+        odds[0], odds[1] = fits * odds[0], odds[1] + (1 - fits) * odds[0]
+        joint = odds * likelihood
         same, shifted, *_, new_reward = joint / joint.sum(0)
         same += new_reward * (1 - self.coupling) * (self.visits > 0)
         self.weights = np.stack([1 - same - shifted, same, shifted])
@@ -75,25 +83,21 @@ class Posterior:
         return (weights * means).sum(0).clip(values.min(), values.max())
 
     def priced_q(self, horizon, episodes, optimism, patience):
-        """With no jitter, on a task that never ends and whose source has seen every pair."""
+        """With each price at its mean, where nothing ends and the source has seen every pair."""
         prior, tuning, visits, states = self.prior, self.tuning, self.visits, len(self.visits)
         weights, total, thin = self.weights, self.total, 1 / (visits + 1)
         uses, kept = (episodes + tuning.lifetime) * thin, 1 - visits / total
-        labels = table(prior.labels, states)
-        better = labels > (weights * labels).sum(0)
-        tilted = weights * (1 + better * tuning.tilt * optimism**2 * uses)
-        tilted /= tilted.sum(0)
-        rewards = self.rewards(tilted)
+        rewards = self.rewards(weights)
         headroom = rewards.max() + 1 - rewards
 
         shared = self.variance[1] - prior.effects.variances[1, -1]
         variance = (weights * self.noise / total).sum(0)
         variance += tuning.shared * weights[2] * kept[2] ** 2 * shared
-        usual, rate = visits.sum() / states, uses * optimism**2 / states
-        fixed = optimism * np.log1p(uses * usual / episodes) * variance
-        redrawn = weights[0] * kept[0] ** 2 + (1 - weights[0]) * thin / patience
-        frequented = np.sqrt((visits.sum(1, keepdims=True) + 1) / usual)
-        fixed += rate * tuning.redrawn * frequented * redrawn * self.variance[0]
+        reuse = uses * (visits.sum(1, keepdims=True) + 1) / episodes
+        age = 1 + np.log1p(episodes / tuning.lifetime)
+        fixed = tuning.sampling * (age * np.log1p(reuse)) ** 2 * variance
+        fixed += tuning.redrawn * (np.log1p(weights[0] * reuse) * kept[0]) ** 2 * self.variance[0]
+        fixed, rate = optimism**2 * fixed, uses * optimism**2 / states
         share = min(prior.reward_share[0], 1)
         fixed = (1 - share) * fixed + limited(share * fixed, headroom)
         unseen = (weights * np.minimum(self.lump, 1) / total / (total + 1)).sum(0)
@@ -106,7 +110,7 @@ class Posterior:
 
         values, q = np.zeros(states), []
         for _ in range(horizon):
-            following = self.following(tilted, values)
+            following = self.following(weights, values)
             rise = values.max() - following
             price = np.sqrt(limited(fixed + door * rise**2, headroom + rise))
             q.insert(0, rewards + following + price)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from jaxrl_transfer import Spec, Transitions, UserError, ops
+from jaxrl_transfer.core.runtime import traced_for
 
 H, S, A = 3, 6, 2
 create = jax.jit(ops.EmpiricalModel.create, static_argnames="dense")
@@ -28,9 +29,12 @@ def random_rows(seed, shape):
 
 def assert_holds(model, data_set, logs):
     rows = jax.tree.map(lambda *x: np.concatenate(x), *logs)
-    stages = len(model.visits[0])
+    stages, states, _ = model.visits[0].shape
     pair = rows.step % stages, rows.obs, rows.action
-    moves, (n, total, squares) = np.zeros((stages, S, A, S)), np.zeros((3, stages, S, A))
+    moves, (n, total, squares) = (
+        np.zeros((stages, states, A, states)),
+        np.zeros((3, stages, states, A)),
+    )
     np.add.at(moves, (*pair, rows.next_obs), rows.weight * ~rows.terminated)
     for sums, term in (
         (n, 1),
@@ -44,7 +48,7 @@ def assert_holds(model, data_set, logs):
     np.testing.assert_allclose(
         model.reward_variance[data_set], squares / n - (total / n) ** 2, atol=1e-3
     )
-    estimate, values = model.estimate(data_set), np.arange(1.0, S + 1) ** 2
+    estimate, values = model.estimate(data_set), np.arange(1.0, states + 1) ** 2
     for h in range(stages):
         expected = moves[h] @ values / n[h]
         np.testing.assert_allclose(estimate.expect(h, jax.numpy.asarray(values)).T, expected, 1e-5)
@@ -62,16 +66,49 @@ def test_counts_and_moments_match_numpy(dense, by_stage):
     assert_holds(model, 2, [jax.tree.map(lambda x: x[1], sources)])
 
 
-def test_a_list_that_is_too_short_says_how_much_it_needs():
-    rows = random_rows(0, (1, 60))
-    moved = (rows.weight > 0) & ~rows.terminated
-    edges = set(zip(rows.obs[moved], rows.action[moved], rows.next_obs[moved], strict=True))
-    assert create(Spec(H, A, S, capacity=4), rows, False).slots_used == len(edges)
+def test_slots_that_are_too_few_say_how_many_are_needed():
+    rows = random_rows(0, (1, 200))
+    needed = create(Spec(H, A, S, capacity=4), rows, False).slots_used
+    model = create(Spec(H, A, S, capacity=int(needed)), rows, False)
+    assert needed == model.slots_used > 4
+    assert_holds(model, 1, [jax.tree.map(lambda x: x[0], rows)])
 
 
-def test_large_tasks_take_memory_by_capacity():
+@pytest.mark.parametrize("by_stage", [False, True])
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_slots_hold_pairs_of_few_and_of_many_successors(by_stage, platform):
+    def rows_of(seed, shape):  # state 0 leads anywhere, and the others to as many as their number
+        rows = random_rows(seed, shape)
+        reach = np.where(rows.obs > 0, rows.obs, 80)
+        return rows.replace(next_obs=np.int32(np.random.default_rng(seed).integers(reach)))
+
+    sources, logs = rows_of(0, (2, 150)), [rows_of(seed, 60) for seed in range(1, 5)]
+    logs.append(rows_of(5, 300))
+    with traced_for(platform):
+        model = create(Spec(H, A, 80, by_stage=by_stage), sources)
+        for log in logs:
+            before = model.slots_used
+            model = (add_episode if len(log.obs) == 60 else add_rows)(model, log)
+            assert before <= model.slots_used <= before + len(log.obs)
+        assert_holds(model, 0, logs)
+        assert_holds(model, 2, [jax.tree.map(lambda x: x[1], sources)])
+    edges = model.edges
+    filled = np.asarray(edges.filled)
+    stage = np.indices(edges.shape)[0]
+    listed = set(
+        zip(
+            stage[filled],
+            *(np.asarray(x)[filled] for x in (edges.pair, edges.successor)),
+            strict=True,
+        )
+    )
+    assert len(listed) == filled.sum() == (model.moves.sum(0) > 0).sum()
+    assert edges.extra.size.min() > 0
+
+
+def test_large_tasks_take_a_few_numbers_a_pair():
     model = jax.eval_shape(ops.EmpiricalModel.create, Spec(H, 4, 20_000))
-    assert sum(leaf.size for leaf in jax.tree.leaves(model)) < 400_000
+    assert sum(leaf.size for leaf in jax.tree.leaves(model)) < 20 * 4 * 20_000
 
 
 def test_counts_and_means_stay_exact_past_float32():

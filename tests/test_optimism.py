@@ -110,8 +110,8 @@ def test_the_best_action_is_found_when_its_value_is_rounded_two_ways():
             return np.nextafter(np.asarray(self).max(*axis), np.float32(np.inf))
 
     q, key = np.random.default_rng(0).normal(size=(5, 30)).astype(np.float32), jax.random.key(0)
-    _, action, chosen = greedy(q.view(RoundedUp), tie_order(key, 30, 5))
-    assert (action == q.argmax(0)).all() and (chosen == (q == q.max(0))).all()
+    _, action = greedy(q.view(RoundedUp), tie_order(key, 30, 5))
+    assert (action == q.argmax(0)).all()
     assert [epsilon_greedy(key, column.view(RoundedUp)) for column in q.T] == list(q.argmax(0))
 
 

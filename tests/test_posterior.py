@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from jaxrl_transfer import Spec, Transitions, ops
-from jaxrl_transfer.learners.adaptive.pricing import priced_plan
+from jaxrl_transfer.learners.adaptive import pricing
 from jaxrl_transfer.ops import dirichlet as posterior
 from jaxrl_transfer.ops.counts import Counts
 from jaxrl_transfer.ops.device.edges import DenseEdges, SparseEdges
@@ -84,8 +84,8 @@ def interval(mixture):
 def test_evidence_is_the_dirichlet_multinomial(rng, task, target, source):
     data, known = rng.multinomial(target, task[0]), rng.multinomial(source, task[0])
     mixture = summary([data, known])["mixture"]
-    mass, worth = float(mixture.prior.concentration), Tuning().near_visits
-    near = known * worth / (worth + source)
+    mass = float(mixture.prior.concentration)
+    near = Tuning().near * mass * (known > 0) / (known > 0).sum(-1, keepdims=True)
     exact = np.array(
         [
             stats.dirichlet_multinomial.logpmf(data, mass / (S + 1) + prior, target)
@@ -109,7 +109,7 @@ def test_weighing_an_episodes_rows_equals_weighing_all_counts(rng, task):
     @jax.jit
     def both(mixture):
         new, mass = mixture.after(rows), mixture.prior.concentration
-        return new.outcome_evidence, hypotheses.outcome_evidence(new.model, mass, new.tuning)
+        return new.outcome_evidence, hypotheses.outcome_evidence(new.model, mass, new.prior.near)
 
     np.testing.assert_allclose(*(x[0, :2] - x[0, 2] for x in both(mixture)), atol=0.02)
 
@@ -134,19 +134,20 @@ def test_effects_are_those_of_a_dense_gaussian_regression(rng):
         np.testing.assert_allclose(ours, theirs, 0.01, 0.003)
 
 
-def test_the_mean_and_the_priced_plan_follow_their_equations(rng, task):
+def test_the_mean_and_the_priced_plan_follow_their_equations(rng, task, monkeypatch):
     probability, reward = task
     target = np.where(STATE[..., None] < 2, random_task(rng)[0], probability)
     counts = [rng.multinomial(rng.integers(9, size=(S, A)), target)]
     counts.append(rng.multinomial(40, probability))
     means = np.stack([reward + 0.2 * ACTION + rng.normal(0, 0.05, (S, A)), reward])
     got = summary(counts, means, 0.01)
-    mixture = got["mixture"].replace(tuning=got["mixture"].tuning.replace(jitter=0.0))
+    mixture = got["mixture"]
+    monkeypatch.setattr(pricing, "uniforms", lambda key, shape: lambda step: 0.5)
     exact, prior = oracle.Posterior(mixture, np.array(counts)), mixture.prior
     rewards = prior.level + prior.spread * exact.rewards(exact.weights)
     np.testing.assert_allclose(got["reward"], rewards, atol=1e-4)
     np.testing.assert_allclose(got["next_value"], exact.following(exact.weights, VALUES), atol=1e-3)
-    plan = jax.jit(priced_plan)(jax.random.key(0), mixture, Spec(H, A, S), 12, 0.2, 10.0)
+    plan = jax.jit(pricing.priced_plan)(jax.random.key(0), mixture, Spec(H, A, S), 12, 0.2, 10.0)
     np.testing.assert_allclose(plan.q, exact.priced_q(H, 12, 0.2, 10.0), atol=0.01)
 
 
@@ -237,10 +238,42 @@ def test_a_shared_shift_moves_the_pairs_that_were_not_tried(rng, task, shift):
     tried = (STATE + ACTION) % 5 != 2
     counts = [rng.multinomial(4 * tried, probability), rng.multinomial(200, probability)]
     got = summary(counts, np.stack([reward + shift(reward), reward]))
-    np.testing.assert_allclose(got["reward"], reward + shift(reward), atol=0.12)
-    np.testing.assert_allclose(got["shift"][0], shift(reward), atol=0.12)
-    assert got["changed"][0][tried & (np.abs(shift(reward)) > 0.4)].min() > 0.95
-    assert got["changed"][0][~tried].min() > 0.5 and got["alone"].mean() < 0.3
+    np.testing.assert_allclose(got["reward"], reward + shift(reward), atol=0.08)
+    np.testing.assert_allclose(got["shift"][0], shift(reward), atol=0.08)
+    assert got["changed"][0][np.abs(shift(reward)) > 0.4].min() > 0.95
+    assert got["alone"].mean() < 0.15
+
+
+def test_draws_of_a_common_shift_hold_the_truth_and_narrow_with_visits(rng, task):
+    probability, reward = task
+
+    def draws(visits):
+        counts = [rng.multinomial(n, probability) for n in (visits, 200)]
+        means = np.stack([reward + 2 + rng.normal(0, visits**-0.5, (S, A)), reward])
+        mixture = summary(counts, means, np.array([1 - 1 / visits, 0])[:, None, None])["mixture"]
+        keys = jax.random.split(jax.random.key(0), 200)
+        return np.mean(
+            jax.jit(jax.vmap(lambda m, k: m.sample_reward_shift(k), (None, 0)))(mixture, keys),
+            (1, 2, 3, 4),
+        )
+
+    for visits in (4, 64):
+        sample, error = draws(visits), (visits * S * A) ** -0.5
+        assert abs(sample.mean() - 2) < 3 * error and 0.5 * error < sample.std() < 3 * error
+
+
+def test_the_posterior_is_the_same_in_64_bits(rng, task):
+    model = model_of([rng.multinomial(n, task[0]) for n in (5, 50)], task[1])
+    with jax.enable_x64():
+        wide = _summary(model)["plan"].q
+    np.testing.assert_allclose(wide, _summary(model)["plan"].q, atol=0.01)
+
+
+def test_a_shift_levels_off_beyond_the_pairs_that_show_it(rng, task):
+    probability, reward = task
+    counts = [rng.multinomial(20 * (STATE < 6), probability), rng.multinomial(200, probability)]
+    got = summary(counts, np.stack([reward + STATE.clip(0, 6), reward]))
+    assert got["shift"].max() < 5.5
 
 
 def test_a_shared_shift_in_the_moves_reaches_the_pairs_that_were_not_tried(rng):
@@ -257,7 +290,6 @@ def test_a_shared_shift_in_the_moves_reaches_the_pairs_that_were_not_tried(rng):
     assert error.mean() < 0.3 * stale.mean()
 
 
-@pytest.mark.xfail(strict=True, reason="Pairs that have not been paid are given too little noise.")
 def test_rare_payments_stay_rare(rng):
     rate = rng.binomial(100, 0.005, (2, S, A)) / 100
     got = summary([100 * STAY] * 2, rate, rate * (1 - rate))
@@ -265,7 +297,6 @@ def test_rare_payments_stay_rare(rng):
     assert got["changed"].max() < 0.95
 
 
-@pytest.mark.xfail(strict=True, reason="With two pairs, a common shift is fitted to their luck.")
 def test_two_rows_do_not_overrule_a_source_that_they_fit():
     """One pair wins 80 games in 100, and then one game in two."""
     game = (STATE == 1) & (ACTION == 0)

@@ -48,13 +48,22 @@ def test_a_saved_agent_recommends_as_it_did_and_goes_on(name, tmp_path):
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("name", ["adaptive-sparse", "fit-finite", "certify"])
+@pytest.mark.parametrize("name", ["adaptive-sparse", "fit-finite", "certify", "ucbvi-large"])
 def test_every_count_is_kept(name):
     stored, _ = storage.load(STORED / f"format-2/{name}.safetensors")
     model = jt.Agent.load(STORED / f"format-2/{name}.safetensors").state.model
     for table in ("visits", "endings", "reward", "reward_variance"):
         assert np.array_equal(getattr(model, table), stored[f"['state'].model.{table}"])
     assert model.moves.sum() == stored["['state'].model.moves"].sum() > 0
+
+
+def test_a_list_of_edges_becomes_slots_that_lead_to_the_same_states():
+    path = STORED / "format-2/ucbvi-large.safetensors"
+    old, values = storage.section(storage.load(path)[0], "['state'].model."), np.arange(80.0) ** 2
+    sums = np.bincount(old["edges.pair"][0], old["moves"][1, 0] * values[old["edges.successor"][0]])
+    model = jt.Agent.load(path).state.model
+    got = model.edges.expect(model.moves[1], 0, jnp.asarray(values))
+    np.testing.assert_allclose(got.ravel(), sums)
 
 
 def test_weights_of_another_size_are_refused():

@@ -122,12 +122,7 @@ def test_costs_far_from_zero_change_no_regret(regret, name):
     assert regret(name, reward_offset=-1000.0) == pytest.approx(regret(name), rel=0.15)
 
 
-FAR_FALL = pytest.mark.xfail(strict=True, reason="It tries each pair, in case that one never fell.")
-
-
-@pytest.mark.parametrize(
-    "shift", [pytest.param({"common_shift": -30.0}, marks=FAR_FALL), {"action_shift": 0.3}]
-)
+@pytest.mark.parametrize("shift", [{"common_shift": -30.0}, {"action_shift": 0.3}])
 def test_a_source_that_is_right_up_to_a_shared_shift_halves_the_regret(regret, shift):
     helped, alone = (regret("adaptive", x, redrawn=0.0, **shift) for x in (True, False))
     assert helped < 0.45 * alone

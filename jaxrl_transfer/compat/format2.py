@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_transfer.core import storage
 from jaxrl_transfer.core.space import Column, Space
 from jaxrl_transfer.core.storage import Arrays, StoredState
 
@@ -24,10 +25,47 @@ def learner_settings(name: str, table: dict[str, Any]) -> dict[str, Any]:
 
 def learner_state(name: str | None, stored: StoredState) -> StoredState:
     """`adaptive` keeps its counts and its policy. Its posterior was of another model."""
+    if not (name or "").startswith("rwt"):
+        stored = stored._replace(arrays=_laid_out(stored.arrays, name == "adaptive"))
     if name != "adaptive":
         return stored
     cache = ".beliefs", ".values"
     return StoredState({key: x for key, x in stored.arrays.items() if not key.startswith(cache)})
+
+
+def _laid_out(arrays: Arrays, dense_if_small: bool) -> Arrays:
+    """Counts were one list of edges. Now they are dense, or pairs have columns of four slots."""
+    for model in [key.removesuffix(".edges.size") for key in arrays if key.endswith(".edges.size")]:
+        old = storage.section(arrays, model)
+        sets, stages, states, actions = old[".visits"].shape
+        pairs, size = states * actions, old[".edges.size"]
+        if dense_if_small and states <= 72:
+            moves = np.zeros((sets, stages, states, pairs), np.int32)
+            edge: Any = np.arange(stages)[:, None], old[".edges.successor"], old[".edges.pair"]
+            for table, counts in zip(moves, old[".moves"], strict=True):
+                np.add.at(table, edge, counts)
+            arrays = arrays | {f"{model}.moves": moves}
+            continue
+        spare = min(old[".moves"].shape[-1] // 2, pairs * ((states - 1) // 4))
+        moves = np.zeros((sets, stages, 4, pairs + spare), np.int32)
+        successor, filled = np.zeros_like(moves[0]), np.zeros(moves.shape[1:], bool)
+        owner, number = np.zeros((2, stages, spare), np.int32)
+        used = np.zeros(stages, np.int32)
+        for stage in range(stages):
+            order = np.argsort(old[".edges.pair"][stage, : size[stage]], kind="stable")
+            pair = old[".edges.pair"][stage, order]
+            turn, row = np.divmod(np.arange(len(pair)) - np.searchsorted(pair, pair), 4)
+            opens = (turn > 0) & (row == 0)
+            used[stage] = count = opens.sum()
+            owner[stage, :count], number[stage, :count] = pair[opens], turn[opens]
+            at = stage, row, np.where(turn > 0, pairs + opens.cumsum() - 1, pair)
+            moves[:, *at] = old[".moves"][:, stage, order]
+            successor[at], filled[at] = old[".edges.successor"][stage, order], True
+        edges = {"successor": successor, "filled": filled}
+        edges |= {"extra.pair": owner, "extra.successor": number, "extra.size": used}
+        arrays = arrays | {f"{model}.edges.{key}": x for key, x in edges.items()}
+        arrays[f"{model}.moves"] = moves
+    return arrays
 
 
 def _space(stored: Any) -> Space:

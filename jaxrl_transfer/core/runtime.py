@@ -40,6 +40,8 @@ def compiler_options(platform: str = "cpu", trains_networks: bool = False) -> di
         # Leave only matrix products to YNNPACK, whose sums over short axes are many times slower.
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors
+        # Else two tables that are updated from each other are copied whole for every row.
+        "xla_cpu_copy_insertion_use_region_analysis": True,
         # JAX 0.10's older emitters halve a compile, and only a network's training runs slower.
         "xla_cpu_use_fusion_emitters": trains_networks,
     }

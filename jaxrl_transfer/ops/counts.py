@@ -10,20 +10,14 @@ from jax import Array
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.ops.device.edges import (
-    FEW_ROWS,
-    MOST_NARROW_STATES,
-    NARROW,
-    DenseEdges,
-    Dynamics,
-    NarrowEdges,
-    SparseEdges,
-)
-from jaxrl_transfer.ops.device.lanes import by_device, settled, when, write_rows
+from jaxrl_transfer.ops.device.edges import FEW_ROWS, DenseEdges, Dynamics, SparseEdges
+from jaxrl_transfer.ops.device.lanes import by_device, either, settled, write_rows
+from jaxrl_transfer.ops.device.slots import MOST_NARROW_STATES, WIDTH, SlotEdges
 from jaxrl_transfer.ops.moments import group_moments, merge_moments, scattered_moments
 
 T = TypeVar("T")
 Index = tuple[Array, ...]
+Layout = DenseEdges | SparseEdges | SlotEdges
 
 MOST_DENSE_STATES = 72
 """Up to about here, a matrix product over all edges is faster than a gather over those seen."""
@@ -42,7 +36,7 @@ class EmpiricalModel(PyTree):
         reward_variance: [D, T, S, A] mean squared deviation from it.
     """
 
-    edges: DenseEdges | SparseEdges
+    edges: Layout
     moves: Array
     endings: Array
     visits: Array
@@ -56,16 +50,19 @@ class EmpiricalModel(PyTree):
         """A model that holds `sources` [M, N] and no target data. By default, dense if small."""
         pairs = spec.table_shape
         dense = pairs[1] <= MOST_DENSE_STATES if dense is None else dense
-        edges = DenseEdges(pairs) if dense else SparseEdges.empty(pairs, spec.capacity)
-        sets = 1 if sources is None else 1 + len(sources.weight)
-        whole, real = jnp.zeros((sets, *pairs), jnp.int32), jnp.zeros((sets, *pairs))
-        model = cls(edges, jnp.zeros((sets, *edges.shape), jnp.int32), whole, whole, real, real)
+        edges = DenseEdges(pairs) if dense else SlotEdges.empty(pairs, spec.capacity)
+        model = cls.empty(edges, 1 if sources is None else 1 + len(sources.weight))
         return model if sources is None else model.add_sources(sources)
+
+    @classmethod
+    def empty(cls, edges: Layout, sets: int) -> Self:
+        whole, real = (jnp.zeros((sets, *edges.pairs), kind) for kind in (jnp.int32, float))
+        return cls(edges, jnp.zeros((sets, *edges.shape), jnp.int32), whole, whole, real, real)
 
     @property
     def slots_used(self) -> Array | None:
         """What `Learner.slots_used` returns for a learner that keeps this model."""
-        return self.edges.size.max() if isinstance(self.edges, SparseEdges) else None
+        return None if isinstance(self.edges, DenseEdges) else self.edges.slots_used
 
     def estimate(self, data_set: int | Array = 0) -> Dynamics:
         """The maximum-likelihood model of one data set; by default, the target's."""
@@ -76,19 +73,25 @@ class EmpiricalModel(PyTree):
         return Counts.pooled(self, weights)
 
     def narrowed(self, plan: Callable[[Self], T]) -> T:
-        """`plan(self)`. An accelerator is bound by its reads, so it plans on the edges seen alone.
+        """`plan(self)`, from each pair's first few successors alone if no pair has more.
 
-        A lane with a pair of many successors gets the dense result, whatever its neighbours have.
+        A lane with a pair of many successors gets the full result, whatever its neighbours have.
         """
         edges = self.edges
-        if not isinstance(edges, DenseEdges) or not NARROW < edges.pairs[1] <= MOST_NARROW_STATES:
-            return plan(self)
 
-        def on_lists() -> T:
-            lists, moves, too_wide = NarrowEdges.of(edges, self.moves)
-            return when(too_wide, lambda: plan(self), plan(self.replace(edges=lists, moves=moves)))
+        def on_slots(slots: SlotEdges, moves: Array, too_wide: Array) -> T:
+            narrow = self.replace(edges=slots, moves=moves)
+            return either(too_wide, lambda: plan(self), lambda: plan(narrow))
 
-        return by_device(cpu=lambda: plan(self), accelerator=on_lists)
+        if isinstance(edges, SlotEdges):
+            return on_slots(*edges.without_extra(self.moves))
+        if isinstance(edges, DenseEdges) and WIDTH < edges.pairs[1] <= MOST_NARROW_STATES:
+            # An accelerator is bound by its reads, where a CPU is quickest at a small product.
+            return by_device(
+                cpu=lambda: plan(self),
+                accelerator=lambda: on_slots(*SlotEdges.of_dense(edges, self.moves)),
+            )
+        return plan(self)
 
     def add_episode(self, episode: Transitions) -> Self:
         """Count a few target rows, in place, with every sum in a fixed order on any device."""
@@ -173,7 +176,7 @@ class EmpiricalModel(PyTree):
 class Counts(PyTree):
     """One data set, or a weighted sum of them. Fields are as in `EmpiricalModel`, without D."""
 
-    edges: DenseEdges | SparseEdges
+    edges: Layout
     moves: Array
     endings: Array
     visits: Array

@@ -10,20 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer.core.data import Spec, Transitions
-from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
-from jaxrl_transfer.ops.device.edges import Dynamics, at_stage
+from jaxrl_transfer.ops.counts import Counts
+from jaxrl_transfer.ops.device.edges import Dynamics, at_stage, of_actions
+from jaxrl_transfer.ops.device.lanes import stored
 from jaxrl_transfer.ops.device.linear_algebra import matmul
 from jaxrl_transfer.ops.device.sampling import gamma, split, uniforms
 from jaxrl_transfer.ops.planning import Plan, backward_induction
-
-MOST_DENSE_DRAWN = 24
-"""A draw or a logarithm for every edge costs far more than a backup, so lists win early."""
-
-
-def create_model(spec: Spec, sources: Transitions) -> EmpiricalModel:
-    """A model that holds `sources`, in the layout that is quickest for a posterior."""
-    return EmpiricalModel.create(spec, sources, dense=spec.table_shape[1] <= MOST_DENSE_DRAWN)
 
 
 class LumpedDynamics(Dynamics):
@@ -53,6 +45,12 @@ class LumpedDynamics(Dynamics):
         far = ended if self.locality is None else (1 - self.locality) * ended
         return self.replace(ended=self.ended + far.mT)
 
+    def moments(self, h: Array, values: Array) -> tuple[Array, Array]:
+        return self.expect(h, values), self.expect(h, values**2)
+
+    def expect_of(self, h: Array, values: Array, actions: Array) -> Array:
+        return of_actions(self.expect(h, values), actions)
+
     def expect(self, h: Array, values: Array) -> Array:
         lump = at_stage(self.scattered, h)
         far = lump * (self.landing[:-1] * values).sum()
@@ -68,7 +66,7 @@ class LumpedDynamics(Dynamics):
             expected += matmul(along, at_stage(self.drift, h)).reshape(expected.shape)
             ending = jnp.where(self.landing[-1] > 0, 0, values[0])
             expected = expected.clip(values.min(initial=ending), values.max(initial=ending))
-        return expected
+        return stored(expected)
 
 
 class Model(NamedTuple):
@@ -88,10 +86,15 @@ def sample_dynamics(
     The edges' and the lump's probabilities are exact. The lump is then split between one random
     outcome and all of them, so that a backup has the mean and variance that a full draw gives.
     """
-    move_key, pair_key, outcome_key = split(key, 3)
+    move_key, end_key, lump_key, outcome_key = split(key, 4)
     edges, pairs = counts.edges, counts.visits.shape
     moves = gamma(move_key, counts.moves)
-    endings, lump = gamma(pair_key, jnp.stack(jnp.broadcast_arrays(counts.endings, mass)))
+
+    def by_pair(key: Array, concentration: ArrayLike) -> Array:
+        """Drawn in the order of a backup, whose long rows a CPU vectorises."""
+        return gamma(key, jnp.broadcast_to(concentration, pairs).mT).mT
+
+    endings, lump = by_pair(end_key, counts.endings), by_pair(lump_key, mass)
     total = edges.total(moves) + endings + lump
     empty = total < 1e-30  # no data, and a lump that is zero or has underflowed
     share = jnp.where(empty, 0, 1 / jnp.maximum(total, 1e-30))
@@ -104,7 +107,7 @@ def sample_dynamics(
     else:
         cumulative = jnp.cumsum(landing)
         outcome = jnp.searchsorted(cumulative, uniform * cumulative[-1])
-    lumped = (lump - focused).mT, landing, focused.mT, outcome.mT, locality
+    lumped = stored((lump - focused).mT), landing, stored(focused.mT), stored(outcome.mT), locality
     drawn = LumpedDynamics(edges, moves * edges.spread(share), endings * share, *lumped)
     return drawn.with_lump_ended()
 

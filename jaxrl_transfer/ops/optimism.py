@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer.ops.device.edges import DenseEdges, Dynamics, SparseEdges
+from jaxrl_transfer.ops.device.edges import Dynamics, of_actions
 from jaxrl_transfer.ops.device.lanes import settled, together
 from jaxrl_transfer.ops.planning import (
     greedy,
     greedy_sweep,
     next_moments,
-    over_actions,
     scan_stages,
     tie_order,
 )
@@ -70,7 +69,7 @@ def uncertainty(
     count_term = jnp.where(counts > 0, scale * 4 * horizon * rate1, 1)
 
     def backup(next_w: Array, h: Array, count_term: Array) -> Array:
-        return jnp.minimum(1, count_term + dynamics.expect(h, next_w))
+        return jnp.minimum(1, count_term + dynamics.expect(h, next_w).ravel())
 
     plan = greedy_sweep(backup, order, dynamics, horizon, count_term)
     return Uncertainty(plan.q, plan.policy, plan.values[0])
@@ -113,20 +112,22 @@ def value_bounds(
         v_upper, v_lower, next_gap = following
         linear, root_rate = rates
         upper, variance = next_moments(dynamics, h, v_upper, ended)
-        lower, root = dynamics.expect(h, v_lower), square_root(variance) * root_rate
+        lower, root = dynamics.expect(h, v_lower).ravel(), square_root(variance) * root_rate
 
         bonus = 3 * root + 14 * linear + scale / horizon * (upper - lower)
         q_upper = jnp.minimum(cap, reward + upper + bonus)
         q_lower = jnp.maximum(floor, reward + lower - bonus)
-        carried = (1 + 3 / horizon) * dynamics.expect(h, next_gap)
-        gap = jnp.minimum(cap - floor, 6 * root + 35 * linear + carried)
 
-        q_upper, q_lower, gap = settled((q_upper, q_lower, gap))
-        v_upper, action, chosen = greedy(q_upper, order)
-        values = together(
-            v_upper, order.best(q_lower), over_actions(jnp.add, jnp.where(chosen, gap, 0))
-        )
-        return values, (q_upper.T, q_lower.T, gap.T, action)
+        def gap(own: Array, carried: Array) -> Array:
+            return jnp.minimum(cap - floor, own + (1 + 3 / horizon) * carried)
+
+        tables = settled((q_upper, q_lower, 6 * root + 35 * linear))
+        q_upper, q_lower, own = (table.reshape(order.rank.shape) for table in tables)
+        v_upper, action = greedy(q_upper, order)
+        # Only the policy's G is carried back, so a caller that drops the table never computes it.
+        v_gap = gap(of_actions(own, action), dynamics.expect_of(h, next_gap, action))
+        values = together(v_upper, order.best(q_lower), v_gap)
+        return values, (q_upper.T, q_lower.T, gap(own, dynamics.expect(h, next_gap)).T, action)
 
     last = (jnp.zeros(order.rank.shape[1]),) * 3
     tables = rewards, dynamics.ended, linear, jnp.sqrt(rate2) * scale
@@ -139,7 +140,7 @@ def total_variation(first: Array | Dynamics, second: Array | Dynamics) -> Array:
     if not isinstance(first, Dynamics):
         chex.assert_equal_shape_suffix([first, second], 1)
         return jnp.abs(first - jnp.asarray(second)).sum(-1) / 2
-    assert isinstance(second, Dynamics) and isinstance(first.edges, DenseEdges | SparseEdges)
+    assert isinstance(second, Dynamics)
     moved = first.edges.total(jnp.abs(first.probability - second.probability))
     return (moved + jnp.abs(first.ended - second.ended)) / 2
 

@@ -5,7 +5,6 @@ or [H, S, A]. With a `key`, ties are broken by a random order of each state's ac
 none; without one, the lowest action wins. `allowed` [S, A] limits the choice in each state.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,8 +17,6 @@ from jax.typing import ArrayLike
 from jaxrl_transfer.ops.device import lanes
 from jaxrl_transfer.ops.device.edges import Dynamics, at_stage
 from jaxrl_transfer.ops.device.sampling import bits
-
-FEW_ACTIONS = 8
 
 
 class Plan(NamedTuple):
@@ -43,7 +40,7 @@ def backward_induction(
         order = tie_order(key, *dynamics.edges.pairs[1:], allowed=allowed)
 
         def backup(values: Array, h: Array, reward: Array) -> Array:
-            return reward + discount * dynamics.expect(h, values)
+            return reward + discount * dynamics.expect(h, values).ravel()
 
         return greedy_sweep(backup, order, dynamics, horizon, rewards)
 
@@ -62,6 +59,7 @@ def evaluate_policy(
     states = jnp.arange(policy.shape[1])
 
     def backup(values: Array, h: Array, reward: Array) -> tuple[Array, Array]:
+        reward = reward.reshape(-1, len(states))
         if policy.ndim == 3:
             q = reward + discount * dynamics.expect(h, values)
             values = jnp.where(policy[h].T != 0, policy[h].T * q, 0).sum(0)
@@ -80,11 +78,11 @@ def greedy_sweep(
     horizon: int,
     *tables: Array,
 ) -> Plan:
-    """The plan that is greedy in the values [A, S] that `backup(next_values, h, *tables)` gives."""
+    """The plan that is greedy in the values [A x S] of `backup(next_values, h, *tables)`."""
 
     def step(values: Array, h: Array, *tables: Array) -> tuple[Array, Plan]:
-        q = backup(values, h, *tables)
-        values, action, _ = greedy(q, order(h) if callable(order) else order)
+        q = lanes.stored(backup(values, h, *tables)).reshape(-1, len(values))
+        values, action = greedy(q, order(h) if callable(order) else order)
         return values, Plan(q.T, values, action)
 
     return scan_stages(step, jnp.zeros(dynamics.edges.pairs[1]), dynamics, horizon, *tables)[1]
@@ -97,10 +95,14 @@ def scan_stages(
     horizon: int,
     *tables: Array,
 ) -> tuple[Any, Any]:
-    """Scan `backup(carry, h, *tables)` from the last step to the first, giving it tables [A, S]."""
+    """Scan `backup(carry, h, *tables)` from the last step to the first.
+
+    It gets each table as [A x S]: a CPU vectorises one long row twice as well as A short ones.
+    """
     pairs = dynamics.edges.pairs[1:]
     chex.assert_shape(tables, (..., *pairs))
-    staged = lanes.settled([jnp.asarray(table).reshape(-1, *pairs).mT for table in tables])
+    staged = [jnp.reshape(table, (-1, *pairs)).mT for table in tables]
+    staged = lanes.settled([lanes.stored(table.reshape(len(table), -1)) for table in staged])
     chex.assert_shape([*staged, dynamics.ended], ({1, horizon}, ...))
 
     def step(carry: Any, h: Array) -> tuple[Any, Any]:
@@ -111,12 +113,12 @@ def scan_stages(
 
 
 def next_moments(dynamics: Dynamics, h: Array, values: Array, ended: Array) -> tuple[Array, Array]:
-    """[A, S] mean and variance of the next value, where `ended` [A, S] is the chance of none."""
+    """[A x S] mean and variance of the next value, where `ended` is the chance of none."""
     # Centred first: in float32, E[V^2] - E[V]^2 loses the variance when V is near its cap.
     centre = values[0]
-    centred = values - centre
-    mean = dynamics.expect(h, centred) - ended * centre
-    variance = dynamics.expect(h, centred**2) + ended * centre**2 - mean**2
+    mean, square = (x.ravel() for x in dynamics.moments(h, values - centre))
+    mean -= ended * centre
+    variance = square + ended * centre**2 - mean**2
     return mean + centre, jnp.maximum(variance, 0)
 
 
@@ -145,7 +147,7 @@ class Order(NamedTuple):
 
     def best(self, q: Array) -> Array:
         """[S] the greatest allowed entry of `q` [A, S]."""
-        return over_actions(
+        return lanes.over_actions(
             jnp.maximum, q if self.allowed is None else jnp.where(self.allowed, q, -jnp.inf)
         )
 
@@ -171,8 +173,8 @@ def tie_order(
     return Order((rank << actions.bit_length() | action) & 0x7FFFFFFF, allowed)
 
 
-def greedy(q: Array, order: Order) -> tuple[Array, Array, Array]:
-    """The best allowed value [S] and action [S] of `q` [A, S], and a mask [A, S] of that action.
+def greedy(q: Array, order: Order) -> tuple[Array, Array]:
+    """The best allowed value [S] and action [S] of `q` [A, S].
 
     Every choice of an action in the package ends here.
     """
@@ -183,17 +185,7 @@ def greedy(q: Array, order: Order) -> tuple[Array, Array, Array]:
     rank = jnp.where(q >= best, order.rank, ~shortfall & ~low | order.rank & low)
     if order.allowed is not None:
         rank = jnp.where(order.allowed, rank, jnp.iinfo(jnp.int32).min)
-    action = over_actions(jnp.maximum, rank) & low
-    return best, action, jnp.arange(len(q))[:, None] == action
-
-
-def over_actions(combine: Any, table: Array) -> Array:
-    """Reduce axis 0 by a ufunc. An accelerator fuses whole-row operations, not a reduction."""
-    if len(table) > FEW_ACTIONS:
-        return combine.reduce(table)
-    return lanes.by_device(
-        table, cpu=combine.reduce, accelerator=functools.partial(functools.reduce, combine)
-    )
+    return best, lanes.over_actions(jnp.maximum, rank) & low
 
 
 def _action_bits(by_action: Array) -> int:

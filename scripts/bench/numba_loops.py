@@ -99,7 +99,7 @@ def plan_bounds(p, flat, policy):
 
 @compiled
 def plan_capped(p, gain, cap, policy):
-    """Backward induction on `gain`, capped: both W and UCBVI have this form."""
+    """Backward induction on `gain`, capped, which is the form of W."""
     values, q = np.zeros(WIDE, F), np.empty(PAIRS, F)
     for h in range(H - 1, -1, -1):
         for pair in range(PAIRS):
@@ -139,13 +139,37 @@ def hysrl(cumulative, r, start, episodes, source, identification_scale):
 
 
 @compiled
+def plan_bernstein(p, reward, visits, policy):
+    """With the bonus and defaults of our `ucbvi`. Rewards are in [0, 1], and have no noise."""
+    values, squares = np.zeros(WIDE, F), np.zeros(WIDE, F)
+    q, second = np.empty(PAIRS, F), np.empty(PAIRS, F)
+    scale, kept = np.empty(PAIRS, F), np.empty(PAIRS, F)
+    for i in range(PAIRS):
+        scale[i] = F(0.6) / np.sqrt(max(visits[i], F(1)))
+        kept[i] = F(1) - F(0.1) / max(visits[i], F(0.1))
+    for h in range(H - 1, -1, -1):
+        expect(p, values, q)
+        expect(p, squares, second)
+        cap = F(H - h) * F(1.01)
+        for i in range(PAIRS):
+            error = scale[i] * np.sqrt(max(second[i] - q[i] * q[i], F(0)))
+            q[i] = cap - max(kept[i] * (cap - reward[i] - q[i]) - error, F(0))
+        for s in range(WIDE):
+            best, action = q[s], 0
+            for other in range(1, A):
+                action = other if q[other * S + s] > best else action
+                best = max(best, q[other * S + s])
+            values[s], squares[s], policy[h, s] = best, best * best, action
+
+
+@compiled
 def ucbvi(cumulative, r, start, episodes):
     data, policy, word = tables(), np.zeros((H, WIDE), np.int32), np.uint64(episodes)
     _, visits, p, flat = data
     learned = np.ones(PAIRS, np.bool_)
     for _ in range(episodes):
         word = play(cumulative, r, start, policy, data, learned, word)
-        plan_capped(p, flat[0] + F(1) / np.sqrt(visits + F(1e-3)), F(H), policy)
+        plan_bernstein(p, flat[0], visits, policy)
     return episodes
 
 

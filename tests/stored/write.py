@@ -87,6 +87,18 @@ def ring_agent(learner, states, shape):
     return agent
 
 
+def large_agent():
+    """On 80 states, from a log in which a few pairs have many successors."""
+    rng = np.random.default_rng(0)
+    state, action = np.repeat(np.indices((80, 2)).reshape(2, -1), 12, 1)
+    after = (state + rng.integers(np.where(state < 6, 80, 1 + 2 * action))) % 80
+    columns = {"state": state, "action": action, "reward": np.sin(after), "next_state": after}
+    learner = jt.make_learner("ucbvi", source_weight=1.0)
+    agent = jt.Agent(learner, horizon=HORIZON, states=80, actions=2, logs=[pd.DataFrame(columns)])
+    agent.act(0)
+    return agent
+
+
 def spaces_agent(observations, actions, states, **options):
     """An agent in Gymnasium's names, with two episodes open. Each state has its own best action."""
     env = gymnasium.Env()
@@ -125,6 +137,7 @@ def main(folder):
     for name in LEARNERS:
         on_ring(name, name, names, states=names, **known.get(name, {}))
     on_ring("adaptive-sparse", "adaptive", many, states=30, reward_bounds=(-1, 2))
+    keep("ucbvi-large", large_agent(), list(range(12)))
     on_ring("adaptive-masked", "adaptive", names, states=names, allowed={"c": ["go"]})
     for name in ("rwt-kernel", "rwt-dqn", "residual"):
         on_ring(f"{name}-vectors", name, vectors, obs_shape=(2,))

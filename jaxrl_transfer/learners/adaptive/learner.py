@@ -11,8 +11,8 @@ from jaxrl_transfer.learners.baselines.pooling import greedy_plan
 from jaxrl_transfer.learners.tabular import TabularLearner, TabularState, table_policy
 from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
 from jaxrl_transfer.ops.device.lanes import when
-from jaxrl_transfer.ops.dirichlet import create_model
 from jaxrl_transfer.ops.mixture.posterior import Mixture
+from jaxrl_transfer.ops.mixture.prior import Prior
 from jaxrl_transfer.ops.mixture.tuning import OPTIMISM, PATIENCE, Tuning
 from jaxrl_transfer.ops.planning import Plan
 
@@ -57,7 +57,7 @@ class Adaptive(TabularLearner):
         return Tuning()
 
     def init(self, key: Array, spec: Spec, sources: Transitions) -> AdaptiveState:
-        state = TabularState.create(key, spec, create_model(spec, self._heeded(sources)))
+        state = TabularState.create(key, spec, EmpiricalModel.create(spec, self._heeded(sources)))
         plan = greedy_plan(Counts.pooled(state.model, jnp.ones(len(state.model.visits))), spec)
         policy = jnp.where(state.model.visits.any((0, 3)), plan.policy, state.policy)
         return AdaptiveState.of(state, Mixture.unfitted(state.model, spec, self.tuning), policy)
@@ -72,11 +72,12 @@ class Adaptive(TabularLearner):
         state = state.replace(model=posterior.model, starts=starts)
         due = _is_round(state.starts.sum()) | posterior.prior.is_outgrown(state.model)
 
-        def refit() -> Mixture:
-            return posterior.refitted(state.spec).replace(model=None)
+        def refit() -> tuple[Prior, Array]:
+            refitted = posterior.refitted(state.spec)
+            return refitted.prior, refitted.outcome_evidence
 
-        posterior = when(due, refit, posterior.replace(model=None)).replace(model=state.model)
-        posterior = posterior.weighed()
+        prior, evidence = when(due, refit, (posterior.prior, posterior.outcome_evidence))
+        posterior = posterior.replace(prior=prior, outcome_evidence=evidence).weighed()
 
         def explored(model: EmpiricalModel) -> Array:
             return self._explore(key, state, posterior.replace(model=model)).policy

@@ -12,6 +12,9 @@ from jaxrl_transfer.ops import dirichlet
 from jaxrl_transfer.ops.counts import Counts
 from jaxrl_transfer.ops.device.sampling import normal, split, uniforms
 
+MOST_DENSE_STATES = 24
+"""A draw for every edge costs far more than a backup, so slots win early."""
+
 
 class PSRL(PoolingLearner):
     """Plays the best policy of one model drawn from the posterior."""
@@ -23,7 +26,7 @@ class PSRL(PoolingLearner):
     )
 
     def create_model(self, spec: Spec, sources: Transitions) -> ops.EmpiricalModel:
-        return dirichlet.create_model(spec, sources)
+        return ops.EmpiricalModel.create(spec, sources, spec.table_shape[1] <= MOST_DENSE_STATES)
 
     def explore(self, key: Array, state: TabularState, counts: Counts) -> ops.planning.Plan:
         dynamics_key, reward_key = split(key)

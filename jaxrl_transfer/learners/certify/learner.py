@@ -230,7 +230,7 @@ def _bound_values(
     """Backward induction with the greatest backup if `sign` is 1, and the least if it is -1."""
 
     def backup(values: Array, h: Array, reward: Array) -> Array:
-        return reward + sign * sets.greatest(h, sign * values)
+        return reward + sign * sets.greatest(h, sign * values).ravel()
 
     return greedy_sweep(backup, order, sets.estimate, horizon, rewards)
 

@@ -213,8 +213,7 @@ class MergedMemory(Memory):
         states, choices = spec.table_shape[1], stages * spec.num_actions
         lists = jnp.zeros((1, min(spec.capacity, states * choices * 2 * states)), jnp.int32)
         edges = SparseEdges((1, states, choices), lists, lists, jnp.zeros(1, jnp.int32))
-        slots = Spec(1, 1, lists.size, capacity=1)
-        counts = EmpiricalModel.create(slots, Transitions.empty(slots, (len(totals) - 1, 0)), False)
+        counts = EmpiricalModel.empty(SparseEdges.empty((1, lists.size, 1), 1), len(totals))
         return cls(stages, spec.num_actions, totals, None, edges, counts)
 
     @property

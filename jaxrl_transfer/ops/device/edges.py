@@ -5,7 +5,6 @@ the layout. Backups come out action-major, as [A, S], so that a maximum over act
 whole-vector operations; that nearly halves the time of a plan on a CPU.
 """
 
-import functools
 from typing import Any, Self
 
 import jax
@@ -13,14 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_transfer.core.pytree import PyTree, static
-from jaxrl_transfer.ops.device.lanes import lane_entry, segment_sum, settled, write_rows
+from jaxrl_transfer.ops.device.lanes import over_actions, segment_sum, write_rows
 
 FEW_ROWS = 64
 """Up to this many rows are compared with each other, in place of being sorted."""
-
-NARROW, MOST_NARROW_STATES = 4, 32
-"""Successors of a pair in a narrow layout, enough for a grid, and the bits of a word. Sources get
-one successor more, since a wall in one task may be a way on in another."""
 
 VECTOR_WIDTH = 16
 """float32 numbers in the widest CPU register."""
@@ -29,6 +24,11 @@ VECTOR_WIDTH = 16
 def at_stage(table: Array, h: Array) -> Array:
     """Step `h` of an array whose leading axis has one entry for each step, or one for all."""
     return table[0] if len(table) == 1 else table[h]
+
+
+def of_actions(table: Array, actions: Array) -> Array:
+    """[S] each state's entry of `table` [A, S]. A mask vectorises where an index would not."""
+    return over_actions(jnp.add, jnp.where(jnp.arange(len(table))[:, None] == actions, table, 0))
 
 
 class Edges(PyTree):
@@ -40,6 +40,18 @@ class Edges(PyTree):
         """[A, S] sum over each pair's edges at step `h` of weight times `values[successor]`."""
         raise NotImplementedError
 
+    def moments(self, weights: Array, h: Array, values: Array) -> tuple[Array, Array]:
+        """`expect` of the values and of their squares."""
+        return self.expect(weights, h, values), self.expect(weights, h, values**2)
+
+    def total(self, on_edges: Array) -> Array:
+        """[T, S, A] sum of an edge array over each pair's successors."""
+        raise NotImplementedError
+
+    def expect_of(self, weights: Array, h: Array, values: Array, actions: Array) -> Array:
+        """[S] `expect` of one action in each state."""
+        return of_actions(self.expect(weights, h, values), actions)
+
 
 class ListEdges(Edges):
     """K successors for each pair, [T, S, A, K]: the form of a known model, quick to sample."""
@@ -48,6 +60,10 @@ class ListEdges(Edges):
 
     def expect(self, weights: Array, h: Array, values: Array) -> Array:
         return (at_stage(weights, h) * values[at_stage(self.successor, h)]).sum(-1).T
+
+    def expect_of(self, weights: Array, h: Array, values: Array, actions: Array) -> Array:
+        pair = jnp.arange(len(actions)), actions
+        return (at_stage(weights, h)[pair] * values[at_stage(self.successor, h)[pair]]).sum(-1)
 
 
 class RowEdges(Edges):
@@ -76,7 +92,6 @@ class DenseEdges(Edges):
         return backup[: actions * states].reshape(actions, states)
 
     def total(self, on_edges: Array) -> Array:
-        """[T, S, A] sum of an edge array over each pair's successors."""
         stages, states, actions = self.pairs
         return on_edges.sum(1).reshape(stages, actions, states).mT
 
@@ -91,39 +106,8 @@ class DenseEdges(Edges):
         return self, (stage, successor, action * self.pairs[1] + state)
 
 
-class NarrowEdges(DenseEdges):
-    """The first few successors of each pair that a dense table has seen, as [T, K, A * S]."""
-
-    successor: Array
-
-    @classmethod
-    def of(cls, dense: DenseEdges, moves: Array) -> tuple[Self, Array, Array]:
-        """The layout, `moves` [D, ...] on it, and whether some pair has too many successors."""
-        stages, states, columns = dense.shape
-        bit = jnp.uint32(1) << jnp.arange(states, dtype=jnp.uint32)[:, None]
-        seen = functools.reduce(jnp.maximum, moves) > 0
-        left, listed = [jnp.where(seen, bit, 0).sum(1)], []
-        for _ in range(NARROW + (len(moves) > 1)):
-            lowest = jax.lax.population_count(~left[-1] & (left[-1] - 1))
-            listed.append(jnp.minimum(lowest, states - 1).astype(jnp.uint8))
-            left.append(left[-1] & (left[-1] - 1))
-        successor = settled(jnp.stack(listed, 1))
-        row = jnp.arange(len(moves) * stages).reshape(-1, stages, 1, 1) * states + successor
-        counts = lane_entry(moves.ravel(), row * columns + jnp.arange(columns))
-        return cls(dense.pairs, successor), counts * (jnp.stack(left[:-1], 1) > 0), left[-1].any()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.successor.shape
-
-    def expect(self, weights: Array, h: Array, values: Array) -> Array:
-        rows = zip(at_stage(weights, h), at_stage(self.successor, h), strict=True)
-        first, *rest = (weight * lane_entry(values, successor) for weight, successor in rows)
-        return sum(rest, first).reshape(self.pairs[:0:-1])
-
-
 class SparseEdges(Edges):
-    """Only the edges seen so far, as lists [T, E]: cost follows the data, however it is spread.
+    """Only the edges seen so far, as lists [T, E]: memory follows the data alone.
 
     Attributes:
         pair: `action * S + state` of each slot.
@@ -144,13 +128,16 @@ class SparseEdges(Edges):
     def shape(self) -> tuple[int, ...]:
         return self.pair.shape
 
+    @property
+    def slots_used(self) -> Array:
+        return self.size.max()
+
     def expect(self, weights: Array, h: Array, values: Array) -> Array:
         terms = at_stage(weights, h) * values[at_stage(self.successor, h)]
-        return self._sum_by_pair(terms, at_stage(self._owner, h))
+        return self.sum_by_pair(terms, h)
 
     def total(self, on_edges: Array) -> Array:
-        """[T, S, A] sum of an edge array over each pair's successors."""
-        return jax.vmap(self._sum_by_pair)(on_edges, self._owner).mT
+        return jax.vmap(self.sum_by_pair)(on_edges, jnp.arange(len(on_edges))).mT
 
     def spread(self, on_pairs: Array) -> Array:
         """Each pair's entry of [T, S, A], on all of its edges."""
@@ -163,7 +150,7 @@ class SparseEdges(Edges):
         pair = action * self.pairs[1] + state
         rows = [jnp.atleast_1d(column) for column in (stage, pair, successor, wanted)]
         few = pair.size <= FEW_ROWS
-        slot, new = (self._find_few if few else self._find_many)(*rows)
+        slot, new = self._find_few(*rows) if few else self.find_many(self._filled, *rows)
 
         def write(edges: Self, rows: Any) -> Self:
             stage, pair, successor, slot, new = rows
@@ -183,39 +170,30 @@ class SparseEdges(Edges):
     def _filled(self) -> Array:
         return jnp.arange(self.shape[1]) < self.size[:, None]
 
-    @property
-    def _owner(self) -> Array:
-        """`pair`, with empty slots pointing past the last one."""
-        return jnp.where(self._filled, self.pair, self.pairs[1] * self.pairs[2])
-
-    def _sum_by_pair(self, terms: Array, pair: Array) -> Array:
+    def sum_by_pair(self, terms: Array, h: Array) -> Array:
+        """[A, S] sums of `terms` [E], which are of step `h`."""
         _, states, actions = self.pairs
-        return segment_sum(terms, pair, actions * states).reshape(actions, states)
+        owner = jnp.where(self._filled, self.pair, actions * states)
+        return segment_sum(terms, at_stage(owner, h), actions * states).reshape(actions, states)
 
     def _find_few(
         self, stage: Array, pair: Array, successor: Array, wanted: Array
     ) -> tuple[Array, Array]:
-        """Compare each row with the list, which costs less than a backup, and with the others."""
-        size, row = at_stage(self.size, stage), jnp.arange(len(pair), dtype=jnp.int32)
+        """Compare each row with the list, which costs less than a backup."""
+        size, slots = at_stage(self.size, stage), jnp.arange(self.shape[1], dtype=jnp.int32)
         listed = at_stage(self.pair, stage) == pair[:, None]
         listed &= at_stage(self.successor, stage) == successor[:, None]
-        slots = jnp.arange(self.shape[1], dtype=jnp.int32)
         slot = jnp.where(listed, slots, size[..., None]).min(-1)
-        same_stage = stage[:, None] == stage
-        same = same_stage & (pair[:, None] == pair) & (successor[:, None] == successor) & wanted
-        first = jnp.where(same, row, len(row)).min(-1)
-        new = (slot >= size) & (first == row)
-        earlier = (same_stage & new & (row < first[:, None])).sum(-1, dtype=jnp.int32)
-        return jnp.where(slot < size, slot, size + earlier), new
+        return numbered(slot, size, stage, pair, successor, wanted)
 
-    def _find_many(
-        self, stage: Array, pair: Array, successor: Array, wanted: Array
+    def find_many(
+        self, filled: Array, stage: Array, pair: Array, successor: Array, wanted: Array
     ) -> tuple[Array, Array]:
-        """Sort old and new edges together: the first of each run of equals owns the slot."""
+        """As `numbered`, by sorting old and new edges together, given the slots `filled` [T, E]."""
         stages, capacity = self.shape
         old_stage, old_slot = jnp.indices(self.shape, jnp.int32).reshape(2, -1)
         old = len(old_slot)
-        live = jnp.append(self._filled, wanted)
+        live = jnp.append(filled, wanted)
         *keys, origin = jax.lax.sort(
             (
                 jnp.where(live, jnp.append(old_stage, stage), stages),
@@ -232,6 +210,22 @@ class SparseEdges(Edges):
         slot = jnp.where(new, offset[keys[0]] + jnp.cumsum(new) - 1, origin % capacity)
         slot = slot[jax.lax.cummax(jnp.where(first, jnp.arange(len(live)), 0))].astype(jnp.int32)
         return slot.at[origin].set(slot)[old:], new.at[origin].set(new)[old:]
+
+
+def numbered(
+    slot: Array, size: Array | int, stage: Array, pair: Array, successor: Array, wanted: Array
+) -> tuple[Array, Array]:
+    """Each row's slot [N], and whether it is the first row of an edge that is not yet listed.
+
+    Those have a `slot` of `size`. They are numbered on from there, in the order of their pairs.
+    """
+    row, same_stage = jnp.arange(len(pair), dtype=jnp.int32), stage[:, None] == stage
+    same = same_stage & (pair[:, None] == pair) & (successor[:, None] == successor) & wanted
+    first = jnp.where(same, row, len(row)).min(-1)
+    new = (slot >= size) & (first == row)
+    before = jnp.where(pair == pair[:, None], row < first[:, None], pair < pair[:, None])
+    earlier = (same_stage & new & before).sum(-1, dtype=jnp.int32)
+    return jnp.where(slot < size, slot, size + earlier), new
 
 
 class Dynamics(PyTree):
@@ -263,10 +257,10 @@ class Dynamics(PyTree):
         """[A, S] expected next value at step `h`, given `values` [S]."""
         return self.edges.expect(self.probability, h, values)
 
+    def moments(self, h: Array, values: Array) -> tuple[Array, Array]:
+        """[A, S] `expect` of the values and of their squares."""
+        return self.edges.moments(self.probability, h, values)
+
     def expect_of(self, h: Array, values: Array, actions: Array) -> Array:
         """[S] the same, of one action in each state."""
-        pair = jnp.arange(len(actions)), actions
-        if not isinstance(self.edges, ListEdges):
-            return self.expect(h, values).T[pair]
-        successor = at_stage(self.edges.successor, h)[pair]  # a factor of A fewer reads
-        return (at_stage(self.probability, h)[pair] * values[successor]).sum(-1)
+        return self.edges.expect_of(self.probability, h, values, actions)

@@ -15,6 +15,11 @@ T = TypeVar("T")
 MOST_UNROLLED = 32
 """The longest loop that an accelerator unrolls whole. Compiling takes time in proportion."""
 
+FEW_ACTIONS = 8
+
+SMALL_TABLE = 256
+"""Entries of a table that is sooner computed again than stored."""
+
 LARGE_TABLE = 2**15
 """Entries of a table whose lanes are best taken in turn on a CPU."""
 
@@ -42,6 +47,23 @@ def settled(values: T) -> T:
     return by_device(values, cpu=lambda x: x, accelerator=jax.lax.optimization_barrier)
 
 
+def stored(table: Array) -> Array:
+    """`table`, which a CPU computes once and in this order, and does not fuse into its uses.
+
+    XLA would else turn it again in each use, in loops that it cannot vectorise. It fuses across a
+    barrier, but not across a branch.
+    """
+
+    def through_branch(table: Array) -> Array:
+        flat = table.ravel()
+        either_way = any_lane(flat[0] > flat[-1])
+        return jax.lax.cond(either_way, jnp.copy, jnp.copy, flat).reshape(table.shape)
+
+    if table.size <= SMALL_TABLE:
+        return table
+    return by_device(table, cpu=through_branch, accelerator=lambda x: x)
+
+
 def together(*rows: Array) -> tuple[Array, ...]:
     """Arrays of one shape and type, which an accelerator then computes in one kernel."""
 
@@ -50,6 +72,15 @@ def together(*rows: Array) -> tuple[Array, ...]:
         return tuple(table[index] for index in range(len(rows)))
 
     return by_device(*rows, cpu=lambda *rows: rows, accelerator=stacked)
+
+
+def over_actions(combine: Any, table: Array) -> Array:
+    """Reduce axis 0 by a ufunc. An accelerator fuses whole-row operations, not a reduction."""
+    if len(table) > FEW_ACTIONS:  # a CPU does not vectorise a long one that is fused with its terms
+        return combine.reduce(stored(table))
+    return by_device(
+        table, cpu=combine.reduce, accelerator=functools.partial(functools.reduce, combine)
+    )
 
 
 def write_rows(write: Callable[[T, Any], T], tables: T, rows: Any) -> T:
@@ -99,23 +130,31 @@ def entry(table: Array, index: Array) -> Array:
     return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
 
 
-@jax.custom_batching.custom_vmap
+@jax.custom_jvp
 def lane_entry(table: Array, index: Array) -> Array:
-    """`entry` of a flat table that each lane has its own of. It has no gradient."""
+    """`entry` of a flat table that each lane has its own of."""
+    return _lane_entry(table, index)
+
+
+lane_entry.defjvps(lambda change, _, table, index: entry(change, index.astype(jnp.int32)), None)
+
+
+@jax.custom_batching.custom_vmap
+def _lane_entry(table: Array, index: Array) -> Array:
     return entry(table, index.astype(jnp.int32))
 
 
-@lane_entry.def_vmap
+@_lane_entry.def_vmap
 def _lane_entry_rule(size: int, batched: Any, table: Array, index: Array) -> tuple[Array, bool]:
     """Lay the tables end to end, or XLA would store a lane's number beside every index."""
     if not batched[0]:
-        return lane_entry(table, index), True
+        return _lane_entry(table, index), True
     index = (index if batched[1] else jax.lax.broadcast(index, [size])).astype(jnp.int32)
     if table.size >= 2**31:
         return jax.vmap(entry)(table, index), True
     length = table.shape[1]
     first = length * jax.lax.broadcasted_iota(jnp.int32, index.shape, 0)
-    return lane_entry(table.ravel(), first + index.clip(0, length - 1)), True
+    return _lane_entry(table.ravel(), first + index.clip(0, length - 1)), True
 
 
 def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
@@ -131,6 +170,20 @@ def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
         return jax.tree.map(lambda new, old: jnp.where(flag, new, old), compute(), otherwise)
 
     return jax.lax.cond(any_lane(flag), selected, lambda: otherwise)
+
+
+def either(flag: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
+    """`rare()` where `flag` holds, else `usual()`, which only a CPU skips if no lane needs it.
+
+    On an accelerator each branch is a wait for the host.
+    """
+
+    def skipping() -> T:
+        unused = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced))
+        return when(~flag, traced, unused)
+
+    traced = jax.jit(usual)
+    return when(flag, rare, by_device(cpu=skipping, accelerator=traced))
 
 
 def in_cache(function: Callable[..., T], table: Array, *more: Any) -> T:

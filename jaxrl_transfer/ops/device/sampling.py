@@ -6,7 +6,6 @@ Lengthening an array's last axis leaves its earlier draws as they were.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer.ops.device.lanes import by_device
+from jaxrl_transfer.ops.device.lanes import stored
 
-LAST_PROPOSAL = 5
-"""The number of the uniform draws behind a gamma draw's third proposal."""
+RAISED = 3
+"""What `gamma` adds to a concentration for its proposals."""
 
 _GOLDEN = np.uint32(0x9E3779B9)
 
@@ -49,30 +48,30 @@ def normal(uniform: Array) -> Array:
 def gamma(key: Array, concentration: Array) -> Array:
     """Gamma draws by Marsaglia and Tsang's rejection method. A concentration of 0 gives 0.
 
-    It makes three proposals at most, since a loop of unknown length would stall a GPU. At worst 1
-    draw in 8,000 rejects them all, and gets a value near the mean.
+    It makes two proposals, since a loop of unknown length would stall a GPU. At worst 1 draw in
+    8,000 rejects both, and gets a value near the mean.
     """
-    uniform = uniforms(key, concentration.shape)
-    # The method needs a concentration of 1 or more, and Gamma(a) is Gamma(a + 1) U^(1 / a).
-    small = concentration < 1
-    d = concentration + small - 1 / 3
-
-    def propose(carry: tuple[Any, Array]) -> tuple[Any, Array]:
-        number, draw = carry
-        step = normal(uniform(number)) * jax.lax.rsqrt(9 * d)
+    uniform, concentration = uniforms(key, concentration.shape), stored(concentration)
+    # Gamma(a) is Gamma(a + 1) U^(1 / a), and a greater concentration is rejected less often.
+    lowering = sum(jnp.log(uniform(n)) / (concentration + n) for n in range(RAISED))
+    d, ratio = concentration + (RAISED - 1 / 3), jnp.ones(())
+    # Box and Muller's two normal draws cost less than one `normal`.
+    radius = jnp.sqrt(-2 / 9 * jnp.log(uniform(RAISED)) / d)
+    angle = uniform(RAISED + 1)
+    for n, wave in enumerate(
+        [_cosine(angle), _cosine(jnp.where(angle < 0.75, angle + 0.25, angle - 0.75))]
+    ):
+        step = radius * wave
         # A step below -1 fails through its NaN. A test of its own stops XLA from vectorising.
-        accepted = jnp.log(uniform(number + 1)) < 3 * d * _log1p_tail(step)
-        return number + 2, jnp.where((draw < 0) & accepted, d * (1 + step) ** 3, draw)
+        accepted = jnp.log(uniform(RAISED + 2 + n)) < 3 * d * _log1p_tail(step)
+        ratio = jnp.where(accepted, 1 + step, ratio)
+    return stored(d * ratio**3 * jnp.exp(lowering))
 
-    first = jnp.uint32(1), jnp.where(concentration > 0, -1, jnp.abs(concentration))
-    _, draw = by_device(
-        cpu=lambda: jax.lax.while_loop(
-            lambda carry: (carry[0] <= LAST_PROPOSAL) & (carry[1] < 0).any(), propose, first
-        ),
-        accelerator=lambda: propose(propose(propose(first))),
-    )
-    draw = jnp.where(draw < 0, d, draw)
-    return draw * jnp.where(small, jnp.exp(jnp.log(uniform(0)) / concentration), 1)
+
+def _cosine(turns: Array) -> Array:
+    """Of a share of a turn, within 4e-6. XLA's own is not vectorised on a CPU."""
+    x = 2 * math.pi * (jnp.abs(turns - 0.5) - 0.25)
+    return x * (1 - x**2 / 6 * (1 - x**2 / 20 * (1 - x**2 / 42 * (1 - x**2 / 72))))
 
 
 def _log1p_tail(x: Array) -> Array:

@@ -122,7 +122,9 @@ class Effects(PyTree):
         group = _action_factors(shape[1])[2]
         by_state, own = self.variances[-2:]
         precision = weight / (own + noise)
-        centre = mean_where(precision, labels)[:, None]  # a common effect may be of any size
+        # A common effect may be of any size, so it is shrunk only by as much as luck explains.
+        centre = mean_where(precision, labels)[:, None]
+        centre *= (1 - 1 / (precision.sum() * (centre**2).mean() + 1e-30)).clip(0)
         table = jnp.vstack([features, (labels - centre).reshape(-1, *shape)])
         within, state_variance = _less_state_effects(table, precision, by_state)
         table, within = (x.reshape(len(x), -1) for x in (table, within))

@@ -10,31 +10,30 @@ from jax import Array
 from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.ops.counts import EmpiricalModel
 from jaxrl_transfer.ops.mixture.prior import flat
-from jaxrl_transfer.ops.mixture.tuning import Tuning
 
 SAME, SHIFTED, NEW, NEW_MOVES, NEW_REWARD = range(5)
 FIRST_COUNTS = np.array([1, 1, 1 / 3, 1 / 3, 1 / 3], np.float32)[:, None]
 """Made-up pairs: one is the same, one has shifted, and one has changed alone in some way."""
 
 
-def outcome_evidence(model: EmpiricalModel, mass: Array, tuning: Tuning) -> Array:
+def outcome_evidence(model: EmpiricalModel, mass: Array, near: Array) -> Array:
     """[M, 3, P] the log Dirichlet-multinomial of the target's outcomes, less a common term.
 
-    Its prior is the source's counts, as far as the hypothesis trusts them, and a flat `mass`.
+    Args:
+        mass: Of the flat part of each hypothesis's prior.
+        near: [M, 2, T, S, A] what a shift adds on each outcome that the source has, and on all.
     """
     edges, each = model.edges, mass / (model.edges.pairs[1] + 1)
-
-    def of(moves: Array, endings: Array, visits: Array, trust: Array) -> Array:
-        evidence = edges.total(_log_rising(edges.spread(trust) * moves + each, model.moves[0]))
-        evidence += _log_rising(trust * endings + each, model.endings[0])
-        return flat(evidence - _log_rising(trust * visits + mass, model.visits[0]))
-
-    sources = model.moves[1:], model.endings[1:], model.visits[1:]
-    return jax.vmap(jax.vmap(of, (None, None, None, 0)))(*sources, _trust(sources[2], tuning))
+    moves = _priors(model.moves[1:], jax.vmap(edges.spread)(near[:, 0])) + each
+    evidence = jax.vmap(jax.vmap(edges.total))(_log_rising(moves, model.moves[0]))
+    evidence += _log_rising(_priors(model.endings[1:], near[:, 0]) + each, model.endings[0])
+    return flat(
+        evidence - _log_rising(_priors(model.visits[1:], near[:, 1]) + mass, model.visits[0])
+    )
 
 
 def evidence_after(
-    evidence: Array, episode: Transitions, model: EmpiricalModel, mass: Array, tuning: Tuning
+    evidence: Array, episode: Transitions, model: EmpiricalModel, mass: Array, near: Array
 ) -> Array:
     """`outcome_evidence` once a short episode is added to `model`, at the cost of its rows."""
     stages, states, actions = model.edges.pairs
@@ -49,10 +48,12 @@ def evidence_after(
     pair = (stage * actions + episode.action) * states + episode.obs
     outcome = jnp.where(episode.terminated, states, episode.next_obs)
     same = (pair[:, None] == pair) & (episode.weight > 0)
-    earlier, trust = same & np.tri(len(pair), k=-1, dtype=bool), _trust(visits[1:], tuning)
-    found = hits[0] + (earlier & (outcome[:, None] == outcome)).sum(1) + trust * hits[1:, None]
-    tried = visits[0] + earlier.sum(1) + trust * visits[1:, None]
-    terms = jnp.log((found + mass / (states + 1)) / (tried + mass))
+    earlier = same & np.tri(len(pair), k=-1, dtype=bool)
+    found = hits[0] + (earlier & (outcome[:, None] == outcome)).sum(1) + mass / (states + 1)
+    found += _priors(hits[1:], near[:, 0][at])
+    terms = jnp.log(
+        found / (visits[0] + earlier.sum(1) + mass + _priors(visits[1:], near[:, 1][at]))
+    )
     sums = jnp.where(same, terms[..., None, :], 0).sum(-1)
     # Rows at one pair all write the same sum, so their order does not matter.
     return evidence.at[..., pair].set(evidence[..., pair] + sums)
@@ -62,6 +63,22 @@ def weighed(shares: Array, likelihood: Array) -> Array:
     """The chance of each hypothesis at each pair, given how common each is: [M, 5, 1]."""
     joint = shares * likelihood
     return joint / joint.sum(1, keepdims=True)
+
+
+def with_states_own(shares: Array, chances: Array, pairs: tuple[int, ...], weight: float) -> Array:
+    """[M, 5, P] `shares`, worth `weight` pairs, and the `chances` of the state's other actions.
+
+    A change to a state, such as a new wall or hole, tends to reach all of its actions.
+    """
+    stages, states, actions = pairs
+    table = chances.reshape(*chances.shape[:2], stages, actions, states)
+    return weight * shares + (table.sum(3, keepdims=True) - table).clip(0).reshape(chances.shape)
+
+
+def given_shift(shares: Array, unshifted: Array) -> Array:
+    """[M, 5, P] `shares`, where only the part `unshifted` [M, P] of the same pairs may be so."""
+    moved = shares[:, SAME] * (1 - unshifted)
+    return shares + moved[:, None] * np.array([-1, 1, 0, 0, 0], np.float32)[:, None]
 
 
 def fitted_shares(shares: Array, likelihood: Array, telling: Array, rounds: int) -> Array:
@@ -74,10 +91,12 @@ def fitted_shares(shares: Array, likelihood: Array, telling: Array, rounds: int)
     return jax.lax.fori_loop(0, rounds, update, shares) if rounds > 1 else update(None, shares)
 
 
-def _trust(visits: Array, tuning: Tuning) -> Array:
-    """[M, 3, ...] what one of a source's `visits` counts for."""
-    near = tuning.near_visits / (tuning.near_visits + visits)
-    return jnp.stack([jnp.ones_like(near), near, jnp.zeros_like(near)], 1)
+def _priors(counts: Array, near: Array) -> Array:
+    """[M, 3, ...] what a source's `counts` add to the prior of the same, shifted and new moves.
+
+    A shift keeps the source's outcomes, and gives them any chances.
+    """
+    return jnp.stack([counts, near * (counts > 0), 0 * near], 1)
 
 
 def _log_rising(a: Array, n: Array) -> Array:

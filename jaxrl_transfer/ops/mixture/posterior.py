@@ -14,7 +14,7 @@ from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
 from jaxrl_transfer.ops.device.edges import FEW_ROWS
-from jaxrl_transfer.ops.device.lanes import settled
+from jaxrl_transfer.ops.device.lanes import settled, stored
 from jaxrl_transfer.ops.device.sampling import normal, split, uniforms
 from jaxrl_transfer.ops.dirichlet import LumpedDynamics, Model, recommended_plan, sample_dynamics
 from jaxrl_transfer.ops.mixture import hypotheses
@@ -63,6 +63,7 @@ class Mixture(PyTree):
         outcome_evidence: [M, 3, P] for each source, hypothesis and pair.
         likelihood: [M, 5, P] of its outcomes and its rewards together, in proportion.
         shares: [M, 5, 1] how common each hypothesis is.
+        probability: [M, 5, P] of the hypotheses.
     """
 
     model: EmpiricalModel
@@ -71,6 +72,7 @@ class Mixture(PyTree):
     outcome_evidence: Array
     shares: Array
     likelihood: Array
+    probability: Array
 
     @classmethod
     def of(cls, model: EmpiricalModel, spec: Spec | None = None) -> Self:
@@ -89,7 +91,8 @@ class Mixture(PyTree):
         tuning = jax.tree.map(lambda x: jnp.asarray(x, float), tuning)
         zero = jnp.zeros((len(model.visits) - 1, 5, model.visits[0].size))
         prior = Prior.unfitted(model, spec, tuning)
-        return cls(model, tuning, prior, zero[:, :3], zero[..., :1] + FIRST_COUNTS / 3, zero + 1)
+        shares = zero + FIRST_COUNTS / 3
+        return cls(model, tuning, prior, zero[:, :3], shares[..., :1], zero + 1, shares)
 
     def refitted(self, spec: Spec) -> Self:
         """With the prior fitted further, to the labels of the best plan on the present mean."""
@@ -99,12 +102,12 @@ class Mixture(PyTree):
         )
         holds = self.probability[:, :NEW].sum(1)
         prior = self.prior.refitted(self.model, plan.values, holds, self.tuning)
-        evidence = hypotheses.outcome_evidence(self.model, prior.concentration, self.tuning)
+        evidence = hypotheses.outcome_evidence(self.model, prior.concentration, prior.near)
         return self.replace(prior=prior, outcome_evidence=evidence)
 
     def after(self, episode: Transitions) -> Self:
         """With a target episode counted, and its outcomes in the evidence."""
-        model, known = self.model.add_episode(episode), (self.prior.concentration, self.tuning)
+        model, known = self.model.add_episode(episode), (self.prior.concentration, self.prior.near)
         if len(episode.weight) > FEW_ROWS:
             evidence = hypotheses.outcome_evidence(model, *known)
         else:
@@ -119,7 +122,7 @@ class Mixture(PyTree):
         variance += RESOLUTION**2 + (ROUNDING * prior.level / prior.spread) ** 2
         # Student's t, so that one rare payment is no change.
         freedom = visits + self.tuning.noise_weight
-        surprise = jnp.log(1 + parts.surprise**2 / (variance * freedom))
+        surprise = jnp.log(stored(1 + parts.surprise**2 / (variance * freedom)))
         rewards = jnp.where(visits > 0, -((freedom + 1) * surprise + jnp.log(variance)) / 2, 0)
         new, same, shifted = jnp.split(_relative(rewards, 0), [1, len(self.model.visits)])
         alike, near, unlike = _relative(self.outcome_evidence, 1).swapaxes(0, 1)
@@ -128,18 +131,12 @@ class Mixture(PyTree):
         shifted *= jnp.maximum(alike, near)
         likelihood = jnp.stack([alike * same, shifted, unlike * new, unlike * same, alike * new], 1)
         shares = hypotheses.fitted_shares(self.shares, likelihood, self._telling, rounds)
-        return self.replace(shares=shares, likelihood=likelihood)
 
-    @property
-    def probability(self) -> Array:
-        """[M, 5, P] of the hypotheses, for prediction.
-
-        A parameter that moves some pairs tends to move all. So the odds of a shift against none
-        are squared, or every untried pair would get a diluted one.
-        """
-        holding = self.shares[:, :NEW]
-        steep = holding**2 * holding.sum(1, keepdims=True) / (holding**2).sum(1, keepdims=True)
-        return hypotheses.weighed(jnp.hstack([steep, self.shares[:, NEW:]]), self.likelihood)
+        chances = self._telling[:, None] * hypotheses.weighed(shares, likelihood)
+        pairs, weight = self.model.edges.pairs, self.tuning.state_weight
+        own = hypotheses.with_states_own(shares, chances, pairs, weight)
+        probability = hypotheses.weighed(hypotheses.given_shift(own, self._unshifted), likelihood)
+        return self.replace(shares=shares, likelihood=likelihood, probability=probability)
 
     @property
     def changed(self) -> Array:
@@ -151,7 +148,9 @@ class Mixture(PyTree):
         """[M, T, S, A] probability that a pair differs from a source by more than most pairs do."""
         shares, chance = self._tested()
         rare = shares[:, SAME] / shares[:, :NEW].sum(1)
-        return unflat(chance[:, NEW:].sum(1) + rare * chance[:, SHIFTED], self.model)
+        return unflat(
+            chance[:, NEW:].sum(1) + rare * self._unshifted * chance[:, SHIFTED], self.model
+        )
 
     @property
     def novel(self) -> Array:
@@ -208,22 +207,14 @@ class Mixture(PyTree):
         reward = rewards[0] - kept * surprise
         return Components(weights, worth, lump, total, noise, reward, surprise, variance, kept)
 
-    def mean(self, odds: Array | None = None) -> Model:
-        """The posterior-mean dynamics and rewards.
-
-        Args:
-            odds: [P] for exploring: how many times the components count that are above the mean.
-        """
+    def mean(self) -> Model:
+        """The posterior-mean dynamics and rewards."""
         prior, parts = self.prior, self.components()
-        weights = parts.weights
-        if odds is not None:
-            weights *= jnp.where(prior.labels > (weights * prior.labels).sum(0), odds, 1)
-            weights /= weights.sum(0)
         # Each component's mean is its counts over their total, so the mixture's is a pooling too.
-        counts, lump, made_up = self._pooled(parts, weights / parts.total)
+        counts, lump, made_up = self._pooled(parts, parts.weights / parts.total)
         tables = counts.edges, counts.moves, counts.endings, lump.mT, prior.landing
         dynamics = LumpedDynamics(*tables, locality=prior.locality).with_lump_ended()
-        return self._model(dynamics, made_up, 0, (weights * parts.reward).sum(0))
+        return self._model(dynamics, made_up, 0, (parts.weights * parts.reward).sum(0))
 
     def sample(self, key: Array) -> Model:
         """One draw of the shared effects, then of each pair's component, then of the pair."""
@@ -266,6 +257,13 @@ class Mixture(PyTree):
         return jnp.quantile(values, jnp.array([1 - level, 1 + level]) / 2)
 
     @property
+    def _unshifted(self) -> Array:
+        """[M, P] how well no change fits the shift that the other pairs foretell, from 0 to 1."""
+        effects, share = self.prior.effects, self.prior.reward_share[:, None]
+        squares = jnp.maximum(effects.mean[:, 0] ** 2 / share, (effects.mean**2).mean(1))
+        return jnp.exp(-squares / effects.variance / 2)[1:]
+
+    @property
     def _telling(self) -> Array:
         """[M, P] whether both the source and the target have visited a pair."""
         visits = flat(self.model.visits)
@@ -276,7 +274,8 @@ class Mixture(PyTree):
         excess = (self.outcome_evidence[:, SAME] - self.outcome_evidence[:, SHIFTED]).clip(0)
         likelihood = self.likelihood.at[:, SHIFTED].multiply(jnp.exp(-excess))
         shares = hypotheses.fitted_shares(self.shares, likelihood, self._telling, SHARE_UPDATES)
-        return shares, hypotheses.weighed(shares, likelihood)
+        by_pair = hypotheses.given_shift(shares, self._unshifted)
+        return shares, hypotheses.weighed(by_pair, likelihood)
 
     def _shared_errors(self, key: Array) -> Array:
         """[1 + M, P] a draw of the error in each regression's shared effects."""

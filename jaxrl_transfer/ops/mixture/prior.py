@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.core.pytree import PyTree
-from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
+from jaxrl_transfer.ops.counts import EmpiricalModel
 from jaxrl_transfer.ops.device.lanes import by_device
 from jaxrl_transfer.ops.device.linear_algebra import inverse_factor, matmul
 from jaxrl_transfer.ops.dirichlet import mean_where
@@ -50,13 +50,13 @@ class Prior(PyTree):
     Attributes:
         extent: From the least mean reward to the greatest, when this was fitted.
         concentration: A Dirichlet prior's mass: large where pairs have many outcomes.
+        near: [M, 2, T, S, A] a shifted pair's mass on each of its source's outcomes, and on all.
         landing: [S + 1] where pairs lead, on average. The last outcome is termination.
         locality: How much of its state's value a move keeps: 1 on a large grid, 0 if moves jump.
         directions: [T, R - 1, S] which write any values as a sum of those behind the labels.
         noise: [2, P] the variance of one visit's reward, and of its next value.
         effects: [D] what is usual, then the shift from each source.
         reward_share: [D] the share of each one's variance that is the reward's.
-        labels: [2 D - 1, P] over all sets: the usual, each source's, and each one's shifted.
         basis, traits: Of the regressions' features.
     """
 
@@ -64,13 +64,13 @@ class Prior(PyTree):
     spread: Array
     extent: Array
     concentration: Array
+    near: Array
     landing: Array
     locality: Array
     directions: Array
     noise: Array
     effects: Effects
     reward_share: Array
-    labels: Array
     basis: Array
     traits: Array
 
@@ -80,20 +80,20 @@ class Prior(PyTree):
         sets, stages, states, actions = model.visits.shape
         pairs, one = math.prod(model.edges.pairs), jnp.ones(())
         labels = 2 if stages > 1 else max(min(spec.horizon, STEPS), 2)
-        level = mean_where(model.visits > 0, model.reward, None)
+        level = mean_where(model.visits > 0, model.reward.astype(float), None)
         unfitted = jax.vmap(lambda variance: Effects.unfitted(labels, pairs, actions, variance))
         return cls(
             level=level,
             spread=_unit(_extent(model), level),
             extent=-one,
             concentration=one,
+            near=jnp.zeros((sets - 1, 2, *model.edges.pairs)),
             landing=jnp.asarray(np.append(np.full(states, 1 / states), 0), float),
             locality=one,
             directions=jnp.zeros((stages, labels - 1, states)),
             noise=jnp.zeros((2, pairs)),
             effects=unfitted(jnp.full(sets, tuning.own_guess).at[0].set(1)),
             reward_share=jnp.ones(sets),
-            labels=jnp.zeros((2 * sets - 1, pairs)),
             basis=smooth_basis(spec.features, states),
             traits=jnp.zeros((sets, TRAITS, pairs)),
         )
@@ -104,10 +104,13 @@ class Prior(PyTree):
 
     def worth(self, visits: Array, tuning: Tuning) -> tuple[Array, Array]:
         """The variance [P] of a visit's label, and the visits [D, P] that a prediction is worth."""
-        variance = self.effects.variance
+        variance = self.effects.variance * self.reward_share.clip(1)[:, None]
         # Outcomes not yet seen make a label noisier than its visits show.
         noise = jnp.maximum(self.noise.sum(0), self.concentration * variance[0])
-        worth = 1 / (variance / noise + (1 / visits).at[0].set(0) + 1 / tuning.most_worth)
+        # A pair whose visits differ more than usual may also differ more from its prediction.
+        usual = jnp.minimum(noise, mean_where(visits[0] > 0, noise) + ROUNDING * noise)
+        of_moves = (1 - self.noise[0] / noise) / tuning.most_worth
+        worth = 1 / (variance / usual + (1 / visits).at[0].set(0) + of_moves)
         return noise, worth
 
     def refitted(self, model: EmpiricalModel, values: Array, holds: Array, tuning: Tuning) -> Self:
@@ -142,20 +145,22 @@ class Prior(PyTree):
         of_state = mean_where(unflat(seen, model), following)[..., None] + 0 * following
         columns = [reward, jnp.sqrt(variance), flat(following - of_state), flat(of_state)]
         traits = _standardised(jnp.stack(columns, 1), seen.at[0].set(False)[:, None], spread)
+        outcomes = jax.vmap(model.edges.total)(model.moves.clip(max=1)) + model.endings.clip(max=1)
+        concentration = _concentration(outcomes[0], model.visits[0], self.concentration)
+        sharing = jnp.stack([outcomes.clip(1), jnp.ones_like(outcomes)], 1)[1:]
         prior = self.replace(
             level=level,
             spread=spread,
             extent=_extent(model),
-            concentration=_concentration(Counts.of(model), self.concentration),
+            concentration=concentration,
+            near=tuning.near * concentration / sharing,
             landing=landing,
             locality=locality,
             directions=jax.vmap(_directions, (0, None))(values / spread, landing),
             noise=_noise(visits, jnp.stack([variance, scatter]) / spread**2, say, tuning),
             traits=traits,
         )
-        prior = prior._with_effects(labels / spread, visits, say, actions, tuning)
-        fitted, sources = prior.effects.mean.mean(1), labels[1:].mean(1) / spread
-        return prior.replace(labels=jnp.vstack([fitted[0], sources, sources + fitted[1:]]))
+        return prior._with_effects(labels / spread, visits, say, actions, tuning)
 
     def _with_effects(
         self, labels: Array, visits: Array, say: Array, actions: int, tuning: Tuning
@@ -168,13 +173,18 @@ class Prior(PyTree):
         weight = weight.at[0].set(say.max(0))
         improve = jax.vmap(Effects.improved, (0, 0, 0, 0, 0, None, None))
 
+        # A source's luck is in its traits too, so would pass for a shift back to the mean.
+        luck = (self.noise.sum(0) / visits.clip(1)).clip(max=1)[:, None]
+        luck *= labels - mean_where(visits[:, None] > 0, labels)[..., None]
+        shifts = labels[0] - (labels - luck)
+
         def one_round(_: Array, prior: Self) -> Self:
             # What is usual is read from the target's labels, and from the sources' once shifted.
             shifted = labels + is_shift[..., None] * prior.effects.mean
             worth = jnp.where(is_shift, say * prior.worth(visits, tuning)[1], visits)
             total = worth.sum(0).clip(1e-6)
             usual = (worth[:, None] * shifted).sum(0) / total
-            targets = jnp.where(is_shift[..., None], labels[0] - labels, usual)
+            targets = jnp.where(is_shift[..., None], shifts, usual)
             errors = jnp.where(is_shift, 1 / visits[0].clip(1) + 1 / visits.clip(1), 1 / total)
             noise, guesses = self.noise.sum(0) * errors, (tuning.own_guess, tuning.group_guess)
             effects = improve(prior.effects, features, targets, noise, weight, *guesses)
@@ -192,7 +202,7 @@ class Prior(PyTree):
 def _extent(model: EmpiricalModel) -> Array:
     seen = model.visits > 0
     least = model.reward.min(where=seen, initial=jnp.inf)
-    return jnp.maximum(model.reward.max(where=seen, initial=-jnp.inf) - least, 0)
+    return jnp.maximum(model.reward.max(where=seen, initial=-jnp.inf) - least, 0).astype(float)
 
 
 def _unit(spread: Array, level: Array) -> Array:
@@ -239,7 +249,7 @@ def _next_sums(model: EmpiricalModel, values: Array) -> Array:
 def _directions(values: Array, landing: Array) -> Array:
     """[N, S] the least-squares coordinates, under `landing`, along centred `values` [N, S + 1]."""
     gram = matmul(values * landing, values.T)
-    ridge = 1e-5 * jnp.trace(gram) + ROUNDING
+    ridge = 1e-4 * jnp.trace(gram) + ROUNDING
     root = inverse_factor(gram / ridge)
     return matmul(matmul(root.T, root), values * landing)[:, :-1] / ridge
 
@@ -264,8 +274,9 @@ def _noise(visits: Array, variance: Array, say: Array, tuning: Tuning) -> Array:
     pooled = mean_where(weight.ravel(), sample.reshape(2, -1))
     pooled = jnp.maximum(pooled, mean_where(weight[0], sample[:, 0]))[:, None]
     weight = weight.at[0].set(freedom[0])
-    total = (weight * sample).sum(1) + tuning.noise_weight * pooled
-    return total / (weight.sum(0) + tuning.noise_weight)
+    # Where noise dwarfs how much pairs differ, as with rare payments, so does its own error.
+    worth = tuning.noise_weight * (1 + pooled.sum())
+    return ((weight * sample).sum(1) + worth * pooled) / (weight.sum(0) + worth)
 
 
 def _standardised(traits: Array, seen: Array, spread: Array) -> Array:
@@ -273,8 +284,7 @@ def _standardised(traits: Array, seen: Array, spread: Array) -> Array:
     return centred * jax.lax.rsqrt(mean_where(seen, centred**2) + (spread / 100) ** 2)[..., None]
 
 
-def _concentration(counts: Counts, last: Array) -> Array:
+def _concentration(outcomes: Array, visits: Array, last: Array) -> Array:
     """Match the number of new outcomes: after n visits, one comes with chance c / (c + n)."""
-    outcomes = counts.edges.total(jnp.minimum(counts.moves, 1)) + jnp.minimum(counts.endings, 1)
-    chances = jnp.log1p((counts.visits - 1).clip(0) / (last + 0.5)).sum()
+    chances = jnp.log1p((visits - 1).clip(0) / (last + 0.5)).sum()
     return ((outcomes - 1).clip(0).sum() + 1) / (chances + 2)

@@ -10,23 +10,28 @@ class Tuning(PyTree):
     """They are leaves, so that trying other values compiles nothing."""
 
     # The posterior.
-    near_visits: float = 3.0
-    """What a source is worth in foretelling the outcomes of a pair that has shifted from it."""
+    near: float = 3.0
+    """How much likelier a shifted pair is to have an outcome that its source had than another."""
     noise_weight: float = 8.0
     """What all pairs' noise is worth, in visits, at a pair: it may not have shown a rare event."""
-    most_worth: float = 23.0
-    """The most visits that a regression is worth at a pair, so that the pair's own overrule it."""
-    own_guess: float = 0.12
+    most_worth: float = 25.0
+    """The most visits that a regression of moves is worth, since it fits only a few values."""
+    own_guess: float = 0.25
     """The variance of a pair's own part until the data says: most of a shift is shared."""
-    group_guess: float = 0.38
+    group_guess: float = 0.5
     """That of each group of features, over the own part's, so that none is ruled out early."""
 
+    state_weight: float = 2.0
+    """What all pairs are worth, in a state's other actions, in telling how one has changed."""
+
     # The prices of checks.
-    lifetime: float = 140.0
+    lifetime: float = 200.0
     """Episodes that are expected to come, beyond as many as have passed."""
-    shared: float = 2.7
+    sampling: float = 1.0
+    """Weight of plain sampling error."""
+    shared: float = 2.0
     """Weight of the error in the shared shift, beside a pair's own: one check serves many."""
-    redrawn: float = 13.0
+    redrawn: float = 8.0
     """Weight of a pair's being drawn afresh, as good as pairs may be."""
     door: float = 0.43
     """Weight of its leading to the best known state."""
@@ -34,7 +39,3 @@ class Tuning(PyTree):
     """Weight of its leading to a state with no data."""
     prize: float = 2.8
     """Weight of its paying the greatest reward."""
-    tilt: float = 14.0
-    """How far the hypotheses under which a pair is better are favoured, in case of bad luck."""
-    jitter: float = 0.5
-    """A thin pair's price varies by this share from step to step, so an episode checks many."""
