@@ -25,9 +25,9 @@ def main(
         "adaptive": mean["adaptive"].round(1),
         "ratio": (mean["adaptive"] / best).round(2),
         "worst seeds": (worst["adaptive"] / worst[NO_SOURCE].min(axis=1)).round(2),
-        "median ratio": (regrets.median().unstack(sort=False)["adaptive"] / best).round(2),
-        "pooled ratio": (mean["pooled"] / best).round(2),
     }
+    if "pooled" in mean:
+        table["pooled ratio"] = (mean["pooled"] / best).round(2)
     print(pd.DataFrame(table).to_string())
 
 

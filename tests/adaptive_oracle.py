@@ -51,6 +51,9 @@ class Posterior:
         self.worth = np.stack([0 * source, source, 1 / (1 / shifted + 1 / source)])
         self.total = self.visits + self.worth + self.lump
 
+        alike, _, unlike = table(mixture.outcome_evidence[0], states)
+        tested = self.visits > 0
+        self.new_moves = ((unlike > alike)[tested].sum() + 1) / (tested.sum() + 2)
         likelihood = table(mixture.likelihood[0], states)
         joint = self.shares[:, None, None] * likelihood
         told = (self.visits > 0) * joint / joint.sum(0)
@@ -83,7 +86,7 @@ class Posterior:
         return (weights * means).sum(0).clip(values.min(), values.max())
 
     def priced_q(self, horizon, episodes, optimism, patience):
-        """With each price at its mean, where nothing ends and the source has seen every pair."""
+        """With each price at its mean, where nothing ends and every state has been visited."""
         prior, tuning, visits, states = self.prior, self.tuning, self.visits, len(self.visits)
         weights, total, thin = self.weights, self.total, 1 / (visits + 1)
         uses, kept = (episodes + tuning.lifetime) * thin, 1 - visits / total
@@ -95,18 +98,14 @@ class Posterior:
         variance += tuning.shared * weights[2] * kept[2] ** 2 * shared
         reuse = uses * (visits.sum(1, keepdims=True) + 1) / episodes
         age = 1 + np.log1p(episodes / tuning.lifetime)
-        fixed = tuning.sampling * (age * np.log1p(reuse)) ** 2 * variance
+        fixed = tuning.sampling * age**3 * np.log1p(reuse) ** 2 * variance
         fixed += tuning.redrawn * (np.log1p(weights[0] * reuse) * kept[0]) ** 2 * self.variance[0]
         fixed, rate = optimism**2 * fixed, uses * optimism**2 / states
         share = min(prior.reward_share[0], 1)
         fixed = (1 - share) * fixed + limited(share * fixed, headroom)
         unseen = (weights * np.minimum(self.lump, 1) / total / (total + 1)).sum(0)
         fixed += rate * tuning.prize * thin * ((unseen + thin / patience) * headroom) ** 2
-        door = (
-            rate
-            * tuning.door
-            * (unseen + weights[1] * thin * (1 / patience + self.shares[2:].sum()))
-        )
+        door = rate * tuning.door * (unseen + weights[1] * thin * (1 / patience + self.new_moves))
 
         values, q = np.zeros(states), []
         for _ in range(horizon):

@@ -223,25 +223,41 @@ def test_it_finds_changed_transitions_and_rewards_in_any_units(rng, task, scale,
 
 
 @pytest.mark.parametrize(
-    "shift",
+    ("shift", "error", "alone"),
     [
-        lambda reward: -30 + 0 * reward,
-        lambda reward: np.array([0.5, 0, -1])[ACTION],
-        lambda reward: np.random.default_rng(1).normal(size=S)[STATE],
-        lambda reward: np.sin(STATE / 3),
-        lambda reward: -0.7 * reward,
+        (lambda reward: -30 + 0 * reward, 0.08, 0.15),
+        (lambda reward: np.array([0.5, 0, -1])[ACTION], 0.08, 0.15),
+        # The whole label is fitted, so the moves' noise blurs a shift that few pairs share.
+        (lambda reward: np.random.default_rng(1).normal(size=S)[STATE], 0.13, 0.15),
+        (lambda reward: np.sin(STATE / 3), 0.11, 0.15),
+        # The target's rewards hardly differ, so a pair drawn afresh would look much the same.
+        (lambda reward: -0.7 * reward, 0.08, 0.25),
     ],
     ids=["common", "by action", "by state", "smooth", "proportional"],
 )
-def test_a_shared_shift_moves_the_pairs_that_were_not_tried(rng, task, shift):
+def test_a_shared_shift_moves_the_pairs_that_were_not_tried(rng, task, shift, error, alone):
     probability, reward = task
     tried = (STATE + ACTION) % 5 != 2
     counts = [rng.multinomial(4 * tried, probability), rng.multinomial(200, probability)]
     got = summary(counts, np.stack([reward + shift(reward), reward]))
-    np.testing.assert_allclose(got["reward"], reward + shift(reward), atol=0.08)
-    np.testing.assert_allclose(got["shift"][0], shift(reward), atol=0.08)
+    np.testing.assert_allclose(got["reward"], reward + shift(reward), atol=error)
+    np.testing.assert_allclose(got["shift"][0], shift(reward), atol=error)
     assert got["changed"][0][np.abs(shift(reward)) > 0.4].min() > 0.95
-    assert got["alone"].mean() < 0.15
+    assert got["alone"].mean() < alone
+
+
+def test_copies_of_a_source_that_often_fails_are_not_taken_to_fail_apart(rng, task):
+    probability, reward = task
+    tried, changed = STATE < 9, rng.random((S, A)) < 0.5
+    target = np.where(changed[..., None], random_task(rng)[0], probability)
+    counts = [rng.multinomial(40 * tried, target), rng.multinomial(200, probability)]
+    means = np.stack([np.where(changed, rng.random((S, A)), reward), reward])
+    chances = []
+    for sets in ([0, 1], [0, 1, 1, 1]):
+        mixture = summary(np.array(counts)[sets], means[sets])["mixture"]
+        new = jax.jit(lambda x: x.components().weights[0])(mixture)
+        chances.append(np.reshape(new, (A, S)).T[~tried].mean())
+    assert 0.3 < chances[0] < 0.7 and chances[1] > 0.7 * chances[0]
 
 
 def test_draws_of_a_common_shift_hold_the_truth_and_narrow_with_visits(rng, task):

@@ -4,6 +4,7 @@ It knows each pair's three successors in advance. A state's four values lie side
 read serves all four sums. An episode updates only the estimates of the pairs that it visited.
 """
 
+import numba
 import numpy as np
 
 from bench.numba_loops import SCALE, F, compiled, timed
@@ -12,7 +13,8 @@ from bench.timing import serve
 S, A, K, H = 500, 6, 3, 20
 PAIRS = S * A
 UNION = F(np.log(6 * PAIRS * H / 0.1))
-UPPER, SQUARE, LOWER, GAP = range(4)
+SQUARE, LOWER, GAP = 1, 2, 3
+numba.config.SLP_VECTORIZE = True  # which makes the four sums one
 
 
 @compiled

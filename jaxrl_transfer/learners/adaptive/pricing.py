@@ -15,7 +15,6 @@ from jax.typing import ArrayLike
 
 from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.ops.device.sampling import uniforms
-from jaxrl_transfer.ops.mixture.hypotheses import NEW
 from jaxrl_transfer.ops.mixture.posterior import RESOLUTION, Mixture
 from jaxrl_transfer.ops.mixture.prior import flat, unflat
 from jaxrl_transfer.ops.planning import Plan, greedy_sweep, tie_order
@@ -93,9 +92,12 @@ def _prices(
     error += tuning.shared * (
         shifted * shared * (1 - visits / parts.total[1 + len(same) :]) ** 2
     ).sum(0)
+    # Sources that disagree leave a doubt, even where one of them must be right.
+    told, share = parts.reward[1 : 1 + len(same)], same / same.sum(0).clip(1e-30)
+    error += (same * (told - (share * told).sum(0)) ** 2).sum(0)
     redrawn = (parts.lump / parts.total[0]) ** 2 * prior.effects.variance[0]
     # The longer it runs, the likelier that some pair is further off than its posterior allows.
-    error *= tuning.sampling * (1 + jnp.log1p(episodes / tuning.lifetime)) ** 2
+    error *= tuning.sampling * (1 + jnp.log1p(episodes / tuning.lifetime)) ** 3
     fixed = gaussian(1, error) + gaussian(new[0], tuning.redrawn * redrawn)
     # However much rewards vary, as where a rare loss is large, none passes the greatest.
     share = prior.reward_share[0].clip(max=1)
@@ -105,11 +107,12 @@ def _prices(
     # Pairs that have held say little of one that the policy avoids, so some doubt always remains.
     doubt, rate = thin / patience, uses * optimism**2 / states
     fixed += rate * tuning.prize * thin * ((unseen + doubt) * headroom) ** 2
-    # A pair that seems the same may hide a door, the more so the more have changed alone.
-    door = unseen + (same * (doubt + thin * posterior.shares[:, NEW:].sum(1))).sum(0)
-    # States with no data lie beyond those seldom reached, and are soon found if there are any.
+    # A pair that seems the same may hide a door, the more so the more have new moves.
+    door = unseen + (same * (doubt + thin * posterior.new_moves)).sum(0)
+    # States that no data vouches for lie beyond those seldom reached, and are soon found.
+    unknown = unflat(new[0] * (visits == 0), model).min((0, 2)).max()
     seldom = jnp.sqrt(visits.sum().clip(1) / states / reached)
-    hidden = unseen * (visits > 0) * ~seen.any((0, 2)).all() * seldom * states / pairs / pairs
+    hidden = unseen * (visits > 0) * unknown * seldom * states / pairs / pairs
     return Prices(fixed, rate * tuning.door * door, rate * tuning.hidden * hidden, thin)
 
 

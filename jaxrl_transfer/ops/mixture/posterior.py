@@ -16,7 +16,13 @@ from jaxrl_transfer.ops.counts import Counts, EmpiricalModel
 from jaxrl_transfer.ops.device.edges import FEW_ROWS
 from jaxrl_transfer.ops.device.lanes import settled, stored
 from jaxrl_transfer.ops.device.sampling import normal, split, uniforms
-from jaxrl_transfer.ops.dirichlet import LumpedDynamics, Model, recommended_plan, sample_dynamics
+from jaxrl_transfer.ops.dirichlet import (
+    LumpedDynamics,
+    Model,
+    mean_where,
+    recommended_plan,
+    sample_dynamics,
+)
 from jaxrl_transfer.ops.mixture import hypotheses
 from jaxrl_transfer.ops.mixture.effects import Effects, design
 from jaxrl_transfer.ops.mixture.hypotheses import FIRST_COUNTS, NEW, NEW_REWARD, SAME, SHIFTED
@@ -158,6 +164,12 @@ class Mixture(PyTree):
         return self.changed.prod(0)
 
     @property
+    def new_moves(self) -> Array:
+        """[M, 1] the share of tested pairs whose outcomes a source foretold worse than chance."""
+        worse = self.outcome_evidence[:, NEW] > self.outcome_evidence[:, SAME]
+        return (((self._telling & worse).sum(1) + 1) / (self._telling.sum(1) + 2))[:, None]
+
+    @property
     def reward_shift(self) -> Array:
         """[M, T, S, A] the shared part of the target's reward less each source's."""
         # The other pairs' prediction, corrected by a pair's own visits unless it changed alone.
@@ -190,6 +202,12 @@ class Mixture(PyTree):
             shifted = prior.worth(visits, self.tuning)[1][1:]
             size = (same * visits[1:] + chance[:, SHIFTED] * shifted) / (1 - doubt).clip(ROUNDING)
             say = size / (doubt * size + 1)
+            # Sources may fail together or make up for each other, as the visited pairs show.
+            tested = visits[0] > 0
+            found, by_chance = (tested * new).sum(), tested.sum() * mean_where(tested, doubt).prod()
+            odds = (found + 1) / (tested.sum() - found + 1)
+            odds /= (by_chance + 1) / (tested.sum() - by_chance + 1)
+            new *= odds / (1 + (odds - 1) * new)
         held = jnp.vstack([say * same, say * chance[:, SHIFTED]])
         weights = jnp.vstack([new, (1 - new) * held / (held.sum(0) + 1e-30)])
 
@@ -272,7 +290,9 @@ class Mixture(PyTree):
     def _tested(self) -> tuple[Array, Array]:
         """The hypotheses' shares and chances to report: with outcomes that may show no change."""
         excess = (self.outcome_evidence[:, SAME] - self.outcome_evidence[:, SHIFTED]).clip(0)
-        likelihood = self.likelihood.at[:, SHIFTED].multiply(jnp.exp(-excess))
+        likelihood = self.likelihood.at[:, SHIFTED].multiply(
+            1 + self._unshifted * jnp.expm1(-excess)
+        )
         shares = hypotheses.fitted_shares(self.shares, likelihood, self._telling, SHARE_UPDATES)
         by_pair = hypotheses.given_shift(shares, self._unshifted)
         return shares, hypotheses.weighed(by_pair, likelihood)

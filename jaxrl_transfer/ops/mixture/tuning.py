@@ -14,28 +14,27 @@ class Tuning(PyTree):
     """How much likelier a shifted pair is to have an outcome that its source had than another."""
     noise_weight: float = 8.0
     """What all pairs' noise is worth, in visits, at a pair: it may not have shown a rare event."""
-    most_worth: float = 25.0
+    most_worth: float = 28.0
     """The most visits that a regression of moves is worth, since it fits only a few values."""
     own_guess: float = 0.25
     """The variance of a pair's own part until the data says: most of a shift is shared."""
     group_guess: float = 0.5
     """That of each group of features, over the own part's, so that none is ruled out early."""
-
     state_weight: float = 2.0
     """What all pairs are worth, in a state's other actions, in telling how one has changed."""
 
     # The prices of checks.
     lifetime: float = 200.0
     """Episodes that are expected to come, beyond as many as have passed."""
-    sampling: float = 1.0
+    sampling: float = 0.65
     """Weight of plain sampling error."""
-    shared: float = 2.0
+    shared: float = 2.3
     """Weight of the error in the shared shift, beside a pair's own: one check serves many."""
     redrawn: float = 8.0
     """Weight of a pair's being drawn afresh, as good as pairs may be."""
-    door: float = 0.43
+    door: float = 0.6
     """Weight of its leading to the best known state."""
-    hidden: float = 11.0
-    """Weight of its leading to a state with no data."""
-    prize: float = 2.8
+    hidden: float = 20.0
+    """Weight of its leading to a state that no data vouches for."""
+    prize: float = 2.5
     """Weight of its paying the greatest reward."""
