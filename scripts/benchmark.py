@@ -1,6 +1,7 @@
 """Measure speed beside the peers, in one run. Use an idle machine; docs/benchmarks.md explains."""
 
 import argparse
+from pathlib import Path
 
 from bench.accelerator import print_accelerator
 from bench.comparisons import print_comparisons
@@ -8,8 +9,9 @@ from bench.interfaces import print_interfaces
 from bench.kernels import print_kernels
 from bench.launch import CAN_PIN, launch
 from bench.scaling import print_scaling
+from bench.sizes import print_sizes
 
-PARTS = ("peers", "kernels", "interfaces", "scaling", "gpu")
+PARTS = ("peers", "sizes", "kernels", "interfaces", "scaling", "gpu")
 
 
 def main():
@@ -17,6 +19,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="the oracle check and the main rows")
     parser.add_argument("--only", choices=PARTS, help="one part")
     parser.add_argument("--match", default="", help="only the rows whose name holds this text")
+    parser.add_argument("--against", type=Path, help="another checkout, to compare sizes with")
     options = parser.parse_args()
 
     machine = launch("ours", "machine", one_core=False)
@@ -28,6 +31,8 @@ def main():
     parts = [options.only] if options.only else PARTS[:1] if options.quick else PARTS
     if "peers" in parts:
         print_comparisons(options.quick, options.match)
+    if "sizes" in parts:
+        print_sizes(options.match, options.against and options.against.resolve())
     if "kernels" in parts:
         print_kernels()
     if "interfaces" in parts:

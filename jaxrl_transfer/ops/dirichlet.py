@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxrl_transfer.ops.counts import Counts
 from jaxrl_transfer.ops.device.edges import Dynamics, at_stage, of_actions
-from jaxrl_transfer.ops.device.lanes import stored
-from jaxrl_transfer.ops.device.linear_algebra import matmul
+from jaxrl_transfer.ops.device.lanes import by_device, stored
+from jaxrl_transfer.ops.device.linear_algebra import matmul, small_matmul
 from jaxrl_transfer.ops.device.sampling import gamma, split, uniforms
 from jaxrl_transfer.ops.planning import Plan, backward_induction
 
@@ -62,8 +62,11 @@ class LumpedDynamics(Dynamics):
         if self.locality is not None:
             expected += self.locality * (lump * values - far)
         if self.drift is not None and self.directions is not None:
-            along = matmul(at_stage(self.directions, h), values)
-            expected += matmul(along, at_stage(self.drift, h)).reshape(expected.shape)
+            directions, drift = at_stage(self.directions, h), at_stage(self.drift, h)
+            expected += by_device(  # each product would be a kernel of its own on an accelerator
+                cpu=lambda: matmul(matmul(directions, values), drift),
+                accelerator=lambda: small_matmul((directions * values).sum(-1)[None], drift)[0],
+            ).reshape(expected.shape)
             ending = jnp.where(self.landing[-1] > 0, 0, values[0])
             expected = expected.clip(values.min(initial=ending), values.max(initial=ending))
         return stored(expected)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer.ops.device.edges import Dynamics, of_actions
-from jaxrl_transfer.ops.device.lanes import settled, together
+from jaxrl_transfer.ops.device.lanes import by_device, settled, together
 from jaxrl_transfer.ops.planning import (
     greedy,
     greedy_sweep,
@@ -121,13 +121,18 @@ def value_bounds(
         def gap(own: Array, carried: Array) -> Array:
             return jnp.minimum(cap - floor, own + (1 + 3 / horizon) * carried)
 
-        tables = settled((q_upper, q_lower, 6 * root + 35 * linear))
-        q_upper, q_lower, own = (table.reshape(order.rank.shape) for table in tables)
+        own = 6 * root + 35 * linear
+        tables = settled((q_upper, q_lower, gap(own, dynamics.expect(h, next_gap).ravel())))
+        q_upper, q_lower, gaps, own = (x.reshape(order.rank.shape) for x in (*tables, own))
         v_upper, action = greedy(q_upper, order)
-        # Only the policy's G is carried back, so a caller that drops the table never computes it.
-        v_gap = gap(of_actions(own, action), dynamics.expect_of(h, next_gap, action))
+        # Only the policy's G is carried back, so a CPU need not compute the rest of its table. An
+        # accelerator would then read the model twice.
+        v_gap = by_device(
+            cpu=lambda: gap(of_actions(own, action), dynamics.expect_of(h, next_gap, action)),
+            accelerator=lambda: of_actions(gaps, action),
+        )
         values = together(v_upper, order.best(q_lower), v_gap)
-        return values, (q_upper.T, q_lower.T, gap(own, dynamics.expect(h, next_gap)).T, action)
+        return values, (q_upper.T, q_lower.T, gaps.T, action)
 
     last = (jnp.zeros(order.rank.shape[1]),) * 3
     tables = rewards, dynamics.ended, linear, jnp.sqrt(rate2) * scale

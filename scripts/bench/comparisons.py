@@ -62,6 +62,10 @@ def works(seconds):
     five = {"config": config("bpi-ucbvi", 5)}
     yield Work("bpi-ucbvi, 5 seeds", five, {"ours, 64 seeds": ours(**bpi)}, 4 * BACKUP_FLOPS)
 
+    large = {"name": "random-mdp", "states": 500, "actions": 6, "successors": 3, "horizon": 20}
+    peers = {"Numba loop": partial(launch, "numba_large", "bpi_ucbvi", seconds=seconds)}
+    yield Work("bpi-ucbvi, 500 x 6", {"config": config("bpi-ucbvi", 2, large)}, peers, quick=True)
+
     whole, flops = {"config": hysrl(64), "grow": None}, (4 - 3 * IDENTIFYING_SHARE) * BACKUP_FLOPS
     yield Work("hysrl, 64 seeds", whole, {"Numba loop": numba("hysrl", **HYSRL)}, flops)
     five = {"config": hysrl(5), "grow": None}

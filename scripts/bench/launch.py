@@ -10,12 +10,15 @@ ROOT = Path(__file__).resolve().parents[2]
 CAN_PIN = hasattr(os, "sched_setaffinity")
 
 
-def launch(module, name, *, one_core=True, environment=None, cache=None, **arguments):
-    """`environment` names a peer's own virtual environment, `.venv-NAME`."""
+def launch(module, name, *, one_core=True, environment=None, cache=None, root=ROOT, **arguments):
+    """`environment` names a peer's own virtual environment, `.venv-NAME`.
+
+    `root` holds the package to measure. Another than ours gets the last core, so both can run.
+    """
     python = ROOT / f".venv-{environment}/bin/python" if environment else Path(sys.executable)
     if not python.exists():
         return {"missing": environment}
-    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'scripts'}{os.pathsep}{ROOT}"}
+    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'scripts'}{os.pathsep}{root}"}
     variables.pop("JAX_COMPILATION_CACHE_DIR", None)
     if cache:
         variables["JAX_COMPILATION_CACHE_DIR"] = str(cache)
@@ -23,10 +26,10 @@ def launch(module, name, *, one_core=True, environment=None, cache=None, **argum
         variables |= {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
 
     def pin():
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        os.sched_setaffinity(0, [(min if root == ROOT else max)(os.sched_getaffinity(0))])
 
     process = subprocess.run(
-        [python, "-m", f"bench.{module}", name, json.dumps(arguments)],
+        [python, "-P", "-m", f"bench.{module}", name, json.dumps(arguments)],
         env=variables,
         preexec_fn=pin if one_core and CAN_PIN else None,
         capture_output=True,
