@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
     from jaxrl_transfer.core.pytree import PyTree, setting
     from jaxrl_transfer.core.runtime import tune_cpu
+    from jaxrl_transfer.core.simulator import Simulator
     from jaxrl_transfer.envs.tabular_mdp import TabularMDP
     from jaxrl_transfer.loop.run import run
     from jaxrl_transfer.sweep.api import load_results, run_sweep
@@ -24,6 +25,7 @@ __all__ = [
     "Env",
     "Learner",
     "PyTree",
+    "Simulator",
     "Source",
     "Spec",
     "TabularMDP",
@@ -52,6 +54,7 @@ _HOMES = {
     "loop.run": ["run"],
     "core.pytree": ["PyTree", "setting"],
     "core.runtime": ["tune_cpu"],
+    "core.simulator": ["Simulator"],
     "sweep.api": ["load_results", "run_sweep"],
 }
 

@@ -474,7 +474,7 @@ def test_an_environment_that_does_not_fit_is_refused():
     limited = gymnasium.wrappers.TimeLimit(gymnasium.wrappers.TimeLimit(Scripted(ONE), 3), 9)
     assert agent_for(limited, Recorder()).spec.horizon == 3
     for call, message in (
-        (lambda: agent_for(gymnasium.make("Pendulum-v1")), "action_levels"),
+        (lambda: agent_for(gymnasium.make("Pendulum-v1"), "rwt-dqn"), "action_levels"),
         (lambda: agent_for(gymnasium.make("CliffWalking-v1")), "give a horizon"),
         (lambda: agent_for(lake, horizon=101), "stops after 100 steps"),
         (lambda: agent_for(gymnasium.make_vec("FrozenLake-v1", 2)), "vector environment"),

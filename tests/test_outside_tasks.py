@@ -10,8 +10,8 @@ import pytest
 import scipy.sparse
 from gymnasium.envs.toy_text import CliffWalkingEnv
 
-from jaxrl_transfer import UserError, make_task
-from jaxrl_transfer.interop import gymnax_task
+from jaxrl_transfer import UserError, make_learner, make_task, run
+from jaxrl_transfer.envs import gymnax_env
 from jaxrl_transfer.loop.rollout import rollout
 
 SEPSIS = "Sepsis/ICU-Sepsis-v2"
@@ -148,7 +148,7 @@ def test_what_cannot_be_converted_exactly_is_refused(name, arguments, message, m
 )
 def test_a_missing_package_gives_the_install_command(task, name, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, extra.replace("-", "_"), None)
-    gymnax_task._make.cache_clear()
+    gymnax_env.registered.cache_clear()
     with pytest.raises(UserError, match=rf'pip install ".\[{extra}\]"'):
         make_task(task, id=name, horizon=5)
 
@@ -196,5 +196,5 @@ def test_gymnax_parameters_are_checked_and_tell_stored_results_apart():
     ):
         with pytest.raises(UserError, match=message):
             cartpole(**arguments)
-    with pytest.raises(UserError, match="continuous actions"):
-        make_task("gymnax", id="Pendulum-v1", horizon=5)
+    with pytest.raises(UserError, match="continuous actions.*action_levels"):
+        run(make_learner("rwt-dqn"), make_task("gymnax", id="Pendulum-v1", horizon=5), episodes=1)

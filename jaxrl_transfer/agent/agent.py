@@ -1,5 +1,6 @@
 """Any learner, driven one step or one episode at a time from ordinary Python."""
 
+import collections
 import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,9 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_transfer.agent.simulators import simulation_for
+from jaxrl_transfer.core.simulator import Simulation, Simulator
 from jaxrl_transfer.agent import saving
 from jaxrl_transfer.agent.checks import (
     Elements,
+    checked_actions,
     checked_flag,
     checked_name,
     checked_reward,
@@ -28,23 +32,26 @@ from jaxrl_transfer.core import catalog, sizes, storage
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner, Source, Task
-from jaxrl_transfer.core.runtime import in_32_bits
+from jaxrl_transfer.core.runtime import in_32_bits, one_blas_thread
 from jaxrl_transfer.core.space import Space
-from jaxrl_transfer.loop.run import Run
+from jaxrl_transfer.loop.run import Run, check_actions
 
 
 class Agent:
     """A learner with its state. Call `act`, then `observe`; it learns as each episode ends.
 
-    Given the same seed and data, it does exactly what `run` does. Threads may share one.
+    Given the same seed and data, it does exactly what `run` does. Threads may share one, and
+    `act` and `recommend` use the last plan while another thread learns.
 
     Args:
         learner: A `Learner`, or the name of one. By default `adaptive`, or `residual` for vectors.
         horizon: The most steps in an episode.
         states, actions: A count, a list of names, or {column: either of those}. A column of the
             states may be `float`. For states that are arrays of numbers, give `obs_shape`.
+        action_bounds: (low, high) of continuous actions, in place of `actions`.
         allowed: {state: [actions]} for the states that allow only some, or a table [S, A].
         logs: One for each source: paths, DataFrames or Minari datasets, with these names.
+        simulator: Beside the logs, or in their place.
         columns: {role: header or headers}, for logs whose headers are not the usual ones.
         spec_fields: `by_stage`, `reward_bounds` and `features`, as in `Spec`.
     """
@@ -52,17 +59,20 @@ class Agent:
     states: Space
     actions: Space
     _lock: threading.Lock
+    _learning: threading.RLock
 
     def __init__(
         self,
         learner: Learner | str | None = None,
         *,
         horizon: int,
-        actions: Elements,
+        actions: Elements | None = None,
+        action_bounds: Any = None,
         states: Elements | None = None,
         obs_shape: Sequence[int] | None = None,
         allowed: Any = None,
         logs: Sequence[Any] = (),
+        simulator: Simulator | None = None,
         columns: Mapping[str, str | Sequence[str]] | None = None,
         seed: int = 0,
         **spec_fields: Any,
@@ -71,7 +81,7 @@ class Agent:
             raise UserError("Give either states, for a finite task, or obs_shape.")
         shape = None if obs_shape is None else checked_shape(obs_shape)
         states = checked_space(states, "state") if shape is None else Space.vector(shape)
-        seed, actions = whole(seed, "seed", 0), checked_space(actions, "action")
+        seed, actions = whole(seed, "seed", 0), checked_actions(actions, action_bounds)
         spec = checked_spec(horizon, states, actions, **spec_fields)
         spec = spec.replace(obs_shape=shape or spec.obs_shape)
         masks = Masks()
@@ -83,11 +93,14 @@ class Agent:
         chosen: Learner = catalog.make_learner(learner) if isinstance(learner, str) else learner
         if chosen.uses_known_ratio:
             raise UserError("Logs do not hold the true density ratio. Choose an estimated one.")
+        check_actions(chosen, spec)
+        simulation = None if simulator is None else simulation_for(simulator, spec, states, actions)
         if logs := [*logs] if isinstance(logs, list | tuple) else [logs]:
             sources, states = _read_rows(logs, chosen, spec, states, actions, columns)
         else:
             sources = Transitions.empty(spec, (0, 0))
-        stepper = Stepper.start(chosen, spec, sources, seed)
+        with one_blas_thread:
+            stepper = Stepper.start(chosen, spec, sources, seed, simulation)
         self._hold(saving.Contents(stepper, states, actions, masks))
 
     @classmethod
@@ -118,7 +131,10 @@ class Agent:
             if len(lanes) > 1 or not 0 <= lane < min(lanes):
                 raise UserError(f"This state has no lane {lane}.")
             state = jax.tree.map(lambda leaf: leaf[lane], state)
-        template = Stepper(learner, spec, sources, seed).template()
+        simulation = run.source and run.source.simulation(run.environments()[1])
+        if simulation and learner.with_simulator(simulation) is None:
+            simulation = None
+        template = Stepper(learner, spec, sources, seed, 0, simulation).template()
         shapes = [[x.shape for x in jax.tree.leaves(tree)] for tree in (state, template)]
         if shapes[0] != shapes[1]:
             raise UserError(
@@ -126,7 +142,7 @@ class Agent:
                 "If the run was under vmap, give `lane`."
             )
         arrays = storage.named_leaves(state)
-        return cls.from_stored(learner, spec, sources, arrays, seed=seed, episodes=episodes)
+        return cls.from_stored(learner, spec, sources, arrays, seed=seed, episodes=episodes, simulation=simulation)
 
     @classmethod
     def from_stored(
@@ -139,6 +155,7 @@ class Agent:
         version: int = storage.FORMAT_VERSION,
         seed: int,
         episodes: int,
+        simulation: Simulation | None = None,
     ) -> Self:
         """Go on from one run's state, as a sweep stores it.
 
@@ -148,7 +165,7 @@ class Agent:
             arrays: Named by their paths in the learner's state.
             version: The format that they were stored in.
         """
-        stepper = Stepper(learner, spec, source_shapes, int(seed), int(episodes))
+        stepper = Stepper(learner, spec, source_shapes, int(seed), int(episodes), simulation)
         saving.restore(stepper, version, dict(arrays))
         return cls.of(stepper, spec.states, spec.actions)
 
@@ -160,14 +177,33 @@ class Agent:
         return cls.__new__(cls)._hold(saving.Contents(stepper, states, actions, masks))
 
     @classmethod
-    def load(cls, path: str | Path, learner: Learner | None = None) -> Self:
-        """An agent that `save` wrote. Give `learner` if it was, or held, an object of your own."""
-        return cls.__new__(cls)._hold(saving.read(Path(path), learner))
+    def load(
+        cls, path: str | Path, learner: Learner | None = None, *, simulator: Simulator | None = None
+    ) -> Self:
+        """An agent that `save` wrote. No file holds code, so give again any that was your own.
+
+        Args:
+            learner: If it was, or held, an object of your own.
+            simulator: If it had one. Without it, it acts and keeps real steps, and does not plan.
+        """
+        self = cls.__new__(cls)._hold(saving.read(Path(path), learner))
+        if simulator is not None:
+            if (before := getattr(self._stepper, "simulation", None)) is None:
+                raise UserError(f"{path} was made with no simulator. Give it to a new Agent.")
+            given = simulation_for(simulator, self.spec, self.states, self.actions)
+            if set(given.ranges) != set(before.ranges):
+                raise UserError(f"{path} was made with other ranges: {before.ranges}.")
+            self._stepper.simulation = given.replace(ranges=before.ranges)
+        return self
 
     def save(self, path: str | Path) -> None:
         """Write everything needed to go on, open episodes included. Replaces only an agent."""
-        with self._lock:
-            saving.write(Path(path), self._contents)
+        with self._learning:
+            while True:
+                self._learn()
+                with self._lock:
+                    if not self._ended:
+                        return saving.write(Path(path), self._contents)
 
     def act(
         self, state: Any, *, allowed: Iterable[Any] | None = None, episode: EpisodeId = None
@@ -237,7 +273,9 @@ class Agent:
             current.rewards.append(paid)
             current.states.append(obs)
             if over:
-                self._learn(self._open.pop(name), terminated)
+                self._end(self._open.pop(name), terminated)
+        if over:
+            self._learn()
         return over
 
     def end_episode(self, episode: EpisodeId = None) -> None:
@@ -245,9 +283,10 @@ class Agent:
         name = _episode_id(episode)
         with self._lock:
             if name in self._open:
-                self._learn(self._open.pop(name), terminated=False)
+                self._end(self._open.pop(name), terminated=False)
             elif name is not None:
                 raise UserError(f"No episode {name!r} is open.")
+        self._learn()
 
     def observe_episode(
         self,
@@ -276,7 +315,8 @@ class Agent:
         self.learner.check_rewards(self.spec, np.array(given.rewards), "The target")
         with self._lock:
             self._open.pop(None, None)  # this is the outcome of any first act
-            self._learn(given, terminated)
+            self._end(given, terminated)
+        self._learn()
 
     def observe_log(
         self, log: Any, columns: Mapping[str, str | Sequence[str]] | None = None
@@ -287,7 +327,8 @@ class Agent:
         )
         rows = jax.tree.map(lambda column: column[0], rows)
         first = 0 if rows.step is None else int(rows.weight[rows.step == 0].sum())
-        with self._lock:
+        with self._learning, one_blas_thread:
+            self._learn()
             self.states = self._contents.states = states
             self._stepper.learn_log(rows, first or math.ceil(rows.weight.sum() / self.spec.horizon))
 
@@ -300,7 +341,9 @@ class Agent:
             raise UserError("With vector states, give allowed=[actions] to each act.")
         obs, masks = self._encode(state), self._contents.masks
         with self._lock:
-            if masks.offer(obs, self._narrowed(state, obs, allowed), self.states.size):
+            is_news = masks.offer(obs, self._narrowed(state, obs, allowed), self.states.size)
+        if is_news:
+            with self._learning:
                 self._stepper.plan_within(masks.table)
 
     def recommend(self, state: Any, step: int = 0, *, allowed: Iterable[Any] | None = None) -> Any:
@@ -356,7 +399,9 @@ class Agent:
     def _hold(self, contents: saving.Contents) -> Self:
         self._contents, self._stepper, self._open = contents, contents.stepper, contents.open
         self.states, self.actions = contents.states, contents.actions
-        self._lock = threading.Lock()
+        # `_lock` is held briefly, for the open episodes. `_learning` is held long, and taken first.
+        self._lock, self._learning = threading.Lock(), threading.RLock()
+        self._ended: collections.deque[Transitions] = collections.deque()
         return self
 
     def __getstate__(self) -> saving.Contents:  # a lock cannot be copied
@@ -386,9 +431,20 @@ class Agent:
             raise UserError(f"The state {state!r} allows none of these actions.")
         return row
 
-    def _learn(self, episode: Episode, terminated: bool) -> None:
+    def _end(self, episode: Episode, terminated: bool) -> None:
         if episode.step:
-            self._stepper.learn(episode.rows(self.spec, terminated))
+            self._ended.append(episode.rows(self.spec, terminated))
+
+    def _learn(self) -> None:
+        """From each episode that has ended. One whose plan is interrupted waits for the next."""
+        with self._learning, one_blas_thread:
+            while self._ended:
+                try:
+                    self._stepper.learn(self._ended[0])
+                except Exception:
+                    self._ended.popleft()
+                    raise
+                self._ended.popleft()
 
 
 def _episode_id(episode: Any) -> EpisodeId:

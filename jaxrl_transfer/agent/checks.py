@@ -36,6 +36,18 @@ def checked_space(given: Any, kind: str) -> Space:
     return Space.of(names)
 
 
+def checked_actions(actions: Any, bounds: Any) -> Space:
+    if (actions is None) == (bounds is None):
+        raise UserError("Give either actions, or action_bounds for continuous ones.")
+    if bounds is None:
+        return checked_space(actions, "action")
+    try:
+        low, high = np.broadcast_arrays(*(np.asarray(x, float) for x in bounds))
+    except (TypeError, ValueError):
+        raise UserError(f"action_bounds must be (low, high), not {bounds!r}.") from None
+    return Space.box(low, high)
+
+
 def checked_shape(obs_shape: Any) -> tuple[int, ...]:
     shape = settings.checked(obs_shape, tuple[int, ...], "obs_shape", limits={"least": 1})
     sizes.check_product(sizes.MOST_WIDTH, obs_shape=math.prod(shape))
@@ -50,8 +62,11 @@ def checked_spec(
     reward_bounds: tuple[float, float] | None = None,
     features: ArrayLike | None = None,
 ) -> Spec:
-    if not actions.is_finite:
-        raise UserError("Each column of the actions must be a count, or a list of names.")
+    if not actions.is_finite and actions.bounds is None:
+        raise UserError(
+            "Each column of the actions must be a count, or a list of names. For continuous "
+            "ones, give action_bounds."
+        )
     spec = Spec.of(whole(horizon, "horizon", 1, sizes.MOST_STEPS), states, actions)
     spec = spec.replace(by_stage=settings.checked(by_stage, bool, "by_stage"))
     sizes.check_spec(spec)

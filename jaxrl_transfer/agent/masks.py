@@ -63,6 +63,8 @@ def declared_mask(allowed: Any, states: Space, actions: Space) -> np.ndarray:
 
 def listed_mask(allowed: Any, actions: Space, state: Any) -> np.ndarray:
     """[A] from a list of the actions that `state` allows."""
+    if not actions.is_finite:
+        raise UserError("allowed lists discrete actions, and these are continuous.")
     if isinstance(allowed, str) or not isinstance(allowed, Iterable):
         raise UserError(f"allowed must be a list of actions, not {allowed!r}.")
     listed = list(allowed)

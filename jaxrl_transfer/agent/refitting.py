@@ -50,7 +50,7 @@ class Refitter:
         rng = np.random.default_rng(0)
         kept = [
             x.among(np.sort(rng.permutation(len(x.state))[:MOST_KEPT]))
-            for x in (logs.target, *logs.sources)
+            for x in logs.given
         ]
         self = cls(spec, policy, logs.cells, logs.is_number, kept, *settings)
         self.fitted_on, self.episodes = float(kept[0].count.sum()), episodes

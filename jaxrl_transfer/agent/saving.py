@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_transfer.core.simulator import Simulation
 from jaxrl_transfer import compat
 from jaxrl_transfer.agent.masks import Masks
 from jaxrl_transfer.agent.open_episodes import Episode, EpisodeId
@@ -73,7 +74,7 @@ def read(path: Path, learner: Learner | None) -> Contents:
             raise UserError(f"{path} holds a learner of your own. Pass it as `learner`.")
         learner = learner or stored_learner(version, header["learner"], header["settings"])
         sources = Transitions.shapes(spec, header["sources"], header["sources_have"])
-        stepper = Stepper(learner, spec, sources, seed, episodes)
+        stepper = Stepper(learner, spec, sources, seed, episodes, absent(header.get("ranges")))
         restore(stepper, version, storage.section(arrays, "['state']"))
     offered = arrays["offered"].copy() if "offered" in arrays else None
     return Contents(
@@ -84,6 +85,11 @@ def read(path: Path, learner: Learner | None) -> Contents:
         begun,
         _open_episodes(header["open"], arrays),
     )
+
+
+def absent(ranges: Any) -> Simulation | None:
+    """What stands for a simulator with these stored ranges, since no file holds code."""
+    return None if ranges is None else Simulation(tuple(map(tuple, ranges)))
 
 
 def stored_learner(version: int, name: str, table: dict[str, Any]) -> Learner:
@@ -105,6 +111,7 @@ def _stored(stepper: Any) -> tuple[dict[str, Any], storage.Arrays]:
     header = {
         "learner": _rebuilding_name(stepper.learner),
         "settings": settings.plain(stepper.learner),
+        "ranges": stepper.simulation and stepper.simulation.ranges,
         "sources": sources.weight.shape,
         "sources_have": [x for x in ("step", "ratio") if getattr(sources, x) is not None],
     }

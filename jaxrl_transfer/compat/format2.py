@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
+import scipy
 
+from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.space import Column, Space
 from jaxrl_transfer.core.storage import Arrays, StoredState
 
@@ -19,15 +21,39 @@ def agent_file(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], 
 
 
 def learner_settings(name: str, table: dict[str, Any]) -> dict[str, Any]:
-    return table
+    """`residual`'s rate was of another network, and its draws were far cheaper than a member is."""
+    if name != "residual":
+        return table
+    kept = {key: x for key, x in table.items() if key != "learning_rate"}
+    return kept | {"draws": min(table["draws"], 4)}
 
 
 def learner_state(name: str | None, stored: StoredState) -> StoredState:
     """`adaptive` keeps its counts and its policy. Its posterior was of another model."""
+    if name == "residual":
+        return _residual_state(stored.arrays)
     if name != "adaptive":
         return stored
     cache = ".beliefs", ".values"
     return StoredState({key: x for key, x in stored.arrays.items() if not key.startswith(cache)})
+
+
+def _residual_state(arrays: Arrays) -> StoredState:
+    """It keeps its rows, which were priority samples of the target and of each source."""
+
+    def column(name: str) -> np.ndarray:
+        target = arrays[f".target.{name}"][None]
+        return np.concatenate([target, arrays.get(f".sources.{name}", target[:0])])
+
+    names = "obs", "action", "reward", "next_obs", "terminated", "weight", "reward_variance"
+    rows: Any = {name: column(f"rows.{name}")[:, :-1] for name in names}
+    stands_for = column("priority")[:, -1:] / np.where(rows["terminated"], 32, 1)
+    rows["weight"] = np.rint(rows["weight"] * stands_for.clip(1)).astype(np.int32)
+    if (features := arrays.get(".spec.features")) is not None:  # it held coordinates, not states
+        tree = scipy.spatial.KDTree(features.reshape(len(features), -1))
+        rows |= {x: tree.query(rows[x])[1].astype(np.int32) for x in ("obs", "next_obs")}
+    kept = {key: x for key, x in arrays.items() if key.startswith((".spec", ".episodes", ".samples"))}
+    return StoredState(kept, Transitions(step=None, **rows))
 
 
 def _space(stored: Any) -> Space:

@@ -49,6 +49,7 @@ SOURCES = {
     "reward-free": "loop.sources:RewardFreeSource",
     "every-pair": "loop.sources:EveryPair",
     "learner": "loop.learner_source:LearnerSource",
+    "simulator": "loop.simulation:SimulatorSource",
     "logs": "logs.source:LogSource",
 }
 

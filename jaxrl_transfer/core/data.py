@@ -15,13 +15,14 @@ from jaxrl_transfer.core.space import Space
 FIRST_CAPACITY = 1024
 """The slots that growing storage starts with."""
 
-SPEC_ARRAYS = "features", "reward_bounds", "allowed"
+SPEC_ARRAYS = "features", "reward_bounds", "allowed", "action_bounds"
 
 
 class Spec(PyTree):
     """All that a learner knows of a task before it sees data.
 
     Attributes:
+        num_actions: 0 if they are continuous.
         num_states: Set on finite tasks, whose observations are integers from 0.
         obs_shape: The shape of one observation; () on finite tasks.
         by_stage: Whether rewards or dynamics depend on the step.
@@ -29,10 +30,11 @@ class Spec(PyTree):
         reward_bounds: [2] least and greatest possible reward, where the task declares them.
         capacity: Slots for storage that grows with the data. See `Learner.slots_used`.
         allowed: [S, A] whether each action may be taken in each state; None if all may.
+        action_bounds: [2, ...] the least and the greatest continuous action; give (low, high).
     """
 
     horizon: int = static()
-    num_actions: int = static()
+    num_actions: int = static(default=0)
     num_states: int | None = static(default=None)
     obs_shape: tuple[int, ...] = static(default=())
     by_stage: bool = static(default=False)
@@ -40,13 +42,20 @@ class Spec(PyTree):
     reward_bounds: Array | None = None
     capacity: int = static(default=FIRST_CAPACITY)
     allowed: Array | None = None
+    action_bounds: Any = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.action_bounds, tuple | list):
+            bounds = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in self.action_bounds))
+            object.__setattr__(self, "action_bounds", jnp.stack(bounds))
 
     @classmethod
     def of(cls, horizon: int, states: Space, actions: Space) -> "Spec":
+        spec = cls(horizon, actions.size, action_bounds=actions.bounds)
         if states.is_finite:
-            return cls(horizon, actions.size, states.size)
+            return spec.replace(num_states=states.size)
         width = states.width if states.coding == "vector" else len(states.columns)
-        return cls(horizon, actions.size, obs_shape=(width,))
+        return spec.replace(obs_shape=(width,))
 
     @classmethod
     def from_stored(cls, sizes: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Spec":
@@ -61,7 +70,11 @@ class Spec(PyTree):
 
     @property
     def actions(self) -> Space:
-        return Space.of(self.num_actions)
+        return Space.of(self.num_actions) if self.num_actions else Space.box(*self.action_bounds)
+
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        return () if self.action_bounds is None else self.action_bounds.shape[1:]
 
     @property
     def sizes(self) -> dict[str, Any]:
@@ -106,7 +119,8 @@ class Transitions(PyTree):
         """Rows that are all padding. The shape (0, 0) stands for no sources."""
         whole, real = jnp.zeros(shape, jnp.int32), jnp.zeros(shape)
         obs = whole if spec.num_states else jnp.zeros(shape + spec.obs_shape)
-        return cls(obs, whole, real, obs, jnp.zeros(shape, bool), whole, whole, real)
+        action = whole if spec.num_actions else jnp.zeros(shape + spec.action_shape)
+        return cls(obs, action, real, obs, jnp.zeros(shape, bool), whole, whole, real)
 
     @classmethod
     def shapes(cls, spec: Spec, shape: Sequence[int], have: Sequence[str]) -> "Transitions":

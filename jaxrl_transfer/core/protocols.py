@@ -6,8 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_transfer.core.simulator import Simulation
 from jaxrl_transfer.core.data import Spec, Transitions
-from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.errors import UserError, unknown
 from jaxrl_transfer.core.pytree import PyTree
 
 Policy = Callable[[Array, Array], Array]
@@ -33,6 +34,16 @@ class Env(PyTree):
     ) -> tuple[Any, Array, Array, Array]:
         """The next (state, observation, reward, terminated)."""
         raise _missing(self, "step")
+
+    def with_parameters(self, **values: Any) -> "Env":
+        """With other values of the parameters that a simulator's `ranges` may name."""
+        for name in values.keys() - vars(self).keys():
+            raise unknown(f"parameter of {type(self).__name__}:", name, vars(self))
+        return self.replace(**values)
+
+    def state_at(self, obs: Array) -> Any:
+        """The state behind an observation. Optional: with it, a simulator can be corrected."""
+        return None
 
     def log_density(self, obs: Array, action: Array, next_obs: Array, h: Array) -> Array:
         """Log probability or density of one transition. Optional: it gives the known ratio."""
@@ -78,6 +89,10 @@ class Source(PyTree):
         """The data [M, N] that a learner starts with."""
         raise _missing(self, "collect")
 
+    def simulation(self, sources: Env | None) -> Simulation | None:
+        """A simulator that the learner may run."""
+        return None
+
     def collect_more(self, key: Array, sources: Env | None, episode: Array) -> Transitions | None:
         """The data [M, n] that arrives with this target episode; None if the source is fixed."""
         return None
@@ -106,6 +121,12 @@ class Learner(PyTree):
     heeds_allowed: ClassVar[bool] = False
     """Whether it keeps to `spec.allowed`. If not, a task that forbids actions is refused."""
 
+    takes_continuous_actions: ClassVar[bool] = False
+    """Whether it serves a spec with `action_bounds`. If not, such a task is refused."""
+
+    runs_in_stages: ClassVar[bool] = False
+    """Whether an `Agent` should call `init` and `update` uncompiled. See `core.stages`."""
+
     cache: ClassVar[tuple[str, ...]] = ()
     """The paths in its state, such as ".plan", that `rebuild` computes. The rest is durable."""
 
@@ -124,6 +145,10 @@ class Learner(PyTree):
     def recommend(self, state: Any) -> Policy:
         """The policy to deploy now."""
         raise _missing(self, "recommend")
+
+    def with_simulator(self, simulation: Simulation) -> "Learner | None":
+        """The learner that runs this simulator; None if it has no use for one."""
+        return None
 
     def update_many(self, key: Array, state: Any, rows: Transitions) -> Any:
         """The state after the target rows [N] of any number of episodes, with one plan made.

@@ -1,7 +1,9 @@
 """Process-wide JAX settings that suit long loops over small arrays. Never set on import."""
 
 import functools
+import importlib
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -110,6 +112,33 @@ def program(function: Callable[..., Any]) -> Callable[..., Any]:
         return jitted(function)(*arguments)
 
     return call
+
+
+class _OneBlasThread:
+    """A context that threads may share. Our matrices are small, and more threads only spin."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @functools.cached_property
+    def _libraries(self) -> Any:
+        importlib.import_module("scipy.linalg")  # which loads the LAPACK that JAX calls
+        return importlib.import_module("threadpoolctl").ThreadpoolController()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = self._libraries.limit(limits=1, user_api="blas")
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+one_blas_thread = _OneBlasThread()
 
 
 def cache_compiled_programs() -> Path:

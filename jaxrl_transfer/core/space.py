@@ -27,11 +27,13 @@ class Column:
     Attributes:
         name: Digits alone give a place, and mean that its user has not named it.
         is_grid: The levels are numbers, and any other number counts as the nearest of them.
+        bounds: The least and the greatest that a number may be.
     """
 
     name: str
     levels: Sequence[Any] | None = None
     is_grid: bool = False
+    bounds: tuple[float, float] | None = None
 
     def cell(self, value: Any) -> float:
         """Raises `ValueError`, `TypeError` or `LookupError` for a value that it cannot hold."""
@@ -80,6 +82,18 @@ class Space:
     def vector(cls, shape: Sequence[int], dtype: str = "float64") -> Self:
         columns = tuple(Column(str(place)) for place in range(math.prod(shape)))
         return cls(columns, {"shape": list(shape), "dtype": dtype}, "vector")
+
+    @classmethod
+    def box(cls, low: Any, high: Any, dtype: str = "float32") -> Self:
+        """Continuous actions: arrays from `low` to `high`."""
+        low, high = np.broadcast_arrays(np.asarray(low, float), np.asarray(high, float))
+        if not (low.size and (np.abs([low, high]) <= LARGEST).all() and (low < high).all()):
+            raise UserError(
+                f"Continuous actions need finite bounds with low below high, not {low} to {high}."
+            )
+        pairs = enumerate(zip(low.ravel().tolist(), high.ravel().tolist(), strict=True))
+        columns = tuple(Column(str(place), bounds=pair) for place, pair in pairs)
+        return cls(columns, {"shape": list(low.shape), "dtype": dtype}, "vector")
 
     @classmethod
     def grid(cls, low: Any, high: Any, levels: int | None, dtype: str = "float32") -> Self:
@@ -148,6 +162,22 @@ class Space:
         return math.prod(self.sizes)
 
     @functools.cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The least and the greatest element of a `box`."""
+        if self.columns[0].bounds is None:
+            return None
+        low, high = np.array([x.bounds for x in self.columns]).T.reshape(2, *self.form["shape"])
+        return low, high
+
+    def is_outside(self, codes: np.ndarray) -> np.ndarray:
+        """[...] whether `codes` [..., width] pass any bounds by more than rounding."""
+        if self.bounds is None:
+            return np.zeros(codes.shape[:-1], bool)
+        low, high = map(np.ravel, self.bounds)
+        slack = 1e-4 * (high - low) + 1e-6 * np.abs(high)
+        return ((codes < low - slack) | (codes > high + slack)).any(-1)
+
+    @functools.cached_property
     def width(self) -> int:
         """Of `features`."""
         return sum(size or 1 for size in self.sizes)
@@ -155,9 +185,23 @@ class Space:
     def encode(self, element: Any, kind: str) -> Any:
         """An element's code. `kind`, "state" or "action", is for the message that refuses it."""
         try:
-            return self._encoded(scalar(element))
+            code = self._encoded(scalar(element))
         except (ValueError, TypeError, LookupError, OverflowError):
             raise UserError(self._refusal(element, kind)) from None
+        if self.bounds is not None and self.is_outside(code):
+            raise UserError(f"The {kind} {element!r} is outside its bounds, {self.told}.")
+        return code
+
+    def matches(self, other: "Space") -> bool:
+        """Whether two spaces of actions have as many elements, or the same bounds."""
+        if self.bounds and other.bounds and self.width == other.width:
+            return np.allclose(np.ravel(self.bounds), np.ravel(other.bounds))
+        return self.size == other.size > 0
+
+    @property
+    def told(self) -> str:
+        """Its bounds, or how many elements it has."""
+        return "{} to {}".format(*self.bounds) if self.bounds else str(self.size)
 
     def codes(self, cells: np.ndarray) -> np.ndarray:
         """[N, ...] from `cells` [N, columns]."""
@@ -171,8 +215,10 @@ class Space:
             return codes.reshape(len(codes), -1)
         return self._one_hot(self._digits(codes) if self.is_finite else list(codes.T))
 
-    def decode(self, code: int) -> Any:
-        """The element of a finite space that has this code."""
+    def decode(self, code: Any) -> Any:
+        """The element of a finite space, or of a `box`, that has this code."""
+        if self.bounds is not None:
+            return np.array(code, self.form["dtype"]).reshape(self.form["shape"])[()]
         levels = (x.levels[at] for x, at in zip(self.columns, self._digits(code), strict=True))  # type: ignore[index]
         return _written(self.form, levels)
 
@@ -180,14 +226,14 @@ class Space:
         def plain(levels: Any) -> Any:
             return {"range": [levels.start, levels.stop]} if isinstance(levels, range) else levels
 
-        columns = [[x.name, plain(x.levels), x.is_grid] for x in self.columns]
+        columns = [[x.name, plain(x.levels), x.is_grid, x.bounds] for x in self.columns]
         return {"columns": columns, "form": self.form, "coding": self.coding}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         columns = (
-            Column(name, range(*levels["range"]) if isinstance(levels, dict) else levels, is_grid)
-            for name, levels, is_grid in stored["columns"]
+            Column(name, range(*x["range"]) if isinstance(x, dict) else x, grid, ends and (*ends,))
+            for name, x, grid, ends in stored["columns"]
         )
         return cls(tuple(columns), stored["form"], stored["coding"])
 
@@ -255,7 +301,7 @@ class Space:
     def _refusal(self, element: Any, kind: str) -> str:
         if not any(self.sizes) and not self.is_named:
             shape = tuple(self.form["shape"]) if "shape" in (self.form or {}) else (self.width,)
-            return f"A {kind} must be finite numbers of shape {shape}, not {element!r}."
+            return f"{'An' if kind == 'action' else 'A'} {kind} must be finite numbers of shape {shape}, not {element!r}."
         refusal = f"{element!r} is not one of the agent's {kind}s"
         if self.is_named:
             return f"{refusal}, which have the columns {', '.join(self.names[:40])}."

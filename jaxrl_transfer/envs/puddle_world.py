@@ -47,6 +47,9 @@ class Puddles(Env):
     def reset(self, key: Array) -> tuple[Array, Array]:
         return jnp.zeros(2), jnp.zeros(2)
 
+    def state_at(self, obs: Array) -> Array:
+        return obs
+
     def step(
         self, key: Array, state: Array, action: Array, h: Array
     ) -> tuple[Array, Array, Array, Array]:

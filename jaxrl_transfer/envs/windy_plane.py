@@ -52,6 +52,9 @@ class Plane(Env):
         position = jax.random.uniform(key, (2,), minval=-1, maxval=1)
         return position, position
 
+    def state_at(self, obs: Array) -> Array:
+        return obs
+
     def step(
         self, key: Array, state: Array, action: Array, h: Array
     ) -> tuple[Array, Array, Array, Array]:

@@ -1,7 +1,7 @@
 """An `Agent` on any Gymnasium environment, stepped from Python."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
 from jaxrl_transfer.core.space import Space
 from jaxrl_transfer.interop.gymnasium_spaces import action_space, offered, spaces, state_space
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_EPISODES = 100_000_000
 
@@ -58,16 +61,16 @@ def play(
     horizon = _checked_horizon(env, agent.spec.horizon)
     returns = np.zeros(whole(episodes, "episodes", 0, MOST_EPISODES))
     actions = action_space(env.action_space, action_levels, agent.actions.size)
-    if actions.size != agent.actions.size:
+    if not actions.matches(agent.actions):
         raise UserError(
-            f"The agent has {agent.actions.size} actions, but the environment has {actions.size}."
+            f"The agent has {agent.actions.told} actions, but the environment has {actions.told}."
         )
     to_state = _state_reader(agent, env.observation_space)
     to_agent = _translator(actions, agent.actions, "action")
     to_env = _translator(agent.actions, actions, "action")
 
     def choose(state: Any, step: int, info: dict[str, Any]) -> Any:
-        numbers = offered(info, actions) if action_mask else None
+        numbers = offered(info, actions) if action_mask and actions.is_finite else None
         allowed = None if numbers is None else [to_agent(actions.decode(int(x))) for x in numbers]
         if not learn:
             return agent.recommend(state, step, allowed=allowed)
@@ -78,8 +81,7 @@ def play(
     if learn:
         agent.end_episode()  # one that was interrupted must not run on across a reset
     for index in range(len(returns)):
-        entropy = [agent.seed, learn, agent.episodes if learn else index]
-        obs, info = env.reset(seed=int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        obs, info = env.reset(seed=_seed(agent.seed, learn, agent.episodes if learn else index))
         state = to_state(obs)
         for step in range(horizon):
             obs, reward, terminated, truncated, info = env.step(to_env(choose(state, step, info)))
@@ -90,6 +92,55 @@ def play(
             if terminated or truncated:
                 break
     return returns
+
+
+def record(
+    env: Any,
+    policy: Callable[[Any], Any] | Agent | None,
+    episodes: int,
+    *,
+    horizon: int | None = None,
+    seed: int = 0,
+) -> "pd.DataFrame":
+    """A log of `policy(observation)`, of an agent's recommendation, or with None of random actions.
+
+    Args:
+        horizon: The most steps in an episode. By default, the environment's time limit.
+    """
+    import pandas as pd  # slow to import
+
+    if not (policy is None or callable(policy) or isinstance(policy, Agent)):
+        raise UserError(f"policy must be a function of the observation, not {policy!r}.")
+    horizon = _checked_horizon(env, horizon or (policy.spec.horizon if isinstance(policy, Agent) else None))
+    states, actions = state_space(env.observation_space), action_space(env.action_space, None)
+    env.action_space.seed(whole(seed, "seed", 0))
+
+    def cells(role: str, space: Space, element: Any) -> dict[str, Any]:
+        """As plain numbers, since an environment may write over its observation."""
+        if space.is_finite and space.form is None:
+            return {role: space.decode(space.encode(element, role))}
+        code = space.encode(element, role)
+        return {role: code} if space.is_finite else {f"{role}_{k}": x for k, x in enumerate(code)}
+
+    rows = []
+    for episode in range(whole(episodes, "episodes", 1, MOST_EPISODES)):
+        obs = env.reset(seed=_seed(seed, 2, episode))[0]
+        for step in range(horizon):
+            if isinstance(policy, Agent):
+                action = policy.recommend(obs, step)
+            else:
+                action = policy(obs) if policy else env.action_space.sample()
+            row = cells("state", states, obs) | cells("action", actions, action)
+            obs, reward, terminated, truncated, _ = env.step(action)
+            row |= {"reward": np.asarray(reward, float).item()} | cells("next_state", states, obs)
+            rows.append({"episode": episode, "step": step, **row, "terminated": bool(terminated)})
+            if terminated or truncated:
+                break
+    return pd.DataFrame(rows)
+
+
+def _seed(*entropy: int) -> int:
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
 
 def _checked_horizon(env: Any, horizon: int | None) -> int:

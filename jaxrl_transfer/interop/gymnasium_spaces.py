@@ -33,17 +33,20 @@ def state_space(space: Any) -> Space:
 
 def action_space(space: Any, levels: int | None, count: int | None = None) -> Space:
     """Args:
-    levels: Of each coordinate, if the actions are continuous.
-    count: How many actions there are, which gives `levels` where that is None.
+    levels: Of each coordinate, to put continuous actions on a grid.
+    count: How many actions there are, if any, which gives `levels` where that is None.
     """
     if isinstance(space, spaces.Box):
-        if levels is None and count is not None:
+        dtype = np.dtype(space.dtype)
+        if levels is None and not count and dtype.kind == "f":
+            return Space.box(space.low, space.high, dtype.name)
+        if levels is None and count:
             levels = max(2, round(count ** (1 / space.low.size)))
-        return Space.grid(space.low, space.high, levels, np.dtype(space.dtype).name)
+        return Space.grid(space.low, space.high, levels, dtype.name)
     found = _converted(space, bits_are_numbers=False)
     if not found or not found.is_finite:
         raise UserError(
-            f"Learners need discrete actions, or a Box with action_levels, not {space}."
+            f"Learners need discrete actions, or a Box, not {space}."
         )
     if levels is not None:
         raise UserError(f"action_levels is for continuous actions, and these are {space}.")

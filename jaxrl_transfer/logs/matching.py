@@ -92,7 +92,11 @@ def codes_in(space: Space, part: Part) -> np.ndarray:
         return cells_in(Space.of(space.size), part)[:, 0]
     if not space.is_finite and frame.shape[1] == space.width != len(space.columns):
         return cells_in(Space.vector([space.width]), part)  # it was logged as one-hot vectors
-    return space.codes(cells_in(space, part))
+    codes = space.codes(cells_in(space, part))
+    if space.bounds is not None:
+        reason = f"it is outside the bounds, {space.told}. Log what was applied, after any clipping"
+        part[0].refuse(space.is_outside(codes), part[1], reason)
+    return codes
 
 
 def _holds_codes(space: Space, part: Part) -> bool:

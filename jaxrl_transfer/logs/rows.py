@@ -113,14 +113,17 @@ def _rows(log: Log, spec: Spec, states: Space, actions: Space, with_steps: bool)
             .reshape(len(log), *spec.obs_shape)
             for role in ("state", "next_state")
         )
-        action = codes_in(actions, (log.origin, "action", log.actions)).astype(np.int32)
+        action = codes_in(actions, (log.origin, "action", log.actions))
+        action = action.astype(np.int32 if spec.num_actions else np.float32)
+        action = action.reshape(len(log), *spec.action_shape)
         step = log.step.astype(np.int32) if with_steps else None  # type: ignore[union-attr]
         weight = np.ones(len(log), np.int32) if log.weight is None else log.weight
         fields: Any = obs, action, log.reward, next_obs, log.terminated, step, weight
         return Transitions(*fields, np.zeros(len(log), np.float32))  # type: ignore[arg-type,call-arg]
 
     rows = _joined([unmerged(part) for part in parts])
-    rows = _merged(rows) if spec.num_states else rows
+    if spec.num_states and spec.num_actions:
+        rows = _merged(rows)
     # Rounded so that no run of rows gains or loses a visit.
     weight = np.diff(np.rint(np.cumsum(rows.weight)), prepend=0).astype(np.int32)
     return rows.replace(weight=weight, reward=rows.reward.astype(np.float32))

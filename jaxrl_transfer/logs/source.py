@@ -74,6 +74,9 @@ class LogSource(Source):
         spec = jax.eval_shape(lambda task: task.build(jax.random.key(0))[0].spec, task)
         states = _listed(self.states if spec.num_states else None, spec.num_states, "states")
         actions = _listed(self.actions, spec.num_actions, "actions")
+        if not spec.num_actions:
+            with jax.ensure_compile_time_eval():  # `run` may be under a jit of its own
+                actions = task.build(jax.random.key(0))[0].spec.actions
         logs = read_logs(self.logs, self.columns, spec.horizon, spec.by_stage)
         rows, facts = to_rows(logs, spec, states, actions)
         # Without its folder, so that a stored sweep may be moved with its logs.
@@ -110,7 +113,7 @@ def to_frame(rows: Transitions) -> pd.DataFrame:
     ratio = high / (visits.weight - high)
     offset = np.where(rank < high, np.sqrt(1 / np.where(high, ratio, 1)), -np.sqrt(ratio))
 
-    def state_columns(name: str, obs: np.ndarray) -> dict[str, np.ndarray]:
+    def columns(name: str, obs: np.ndarray) -> dict[str, np.ndarray]:
         if obs.ndim == 1 and obs.dtype.kind == "i":
             return {name: obs}
         entries = obs.reshape(len(obs), int(np.prod(obs.shape[1:]))).T
@@ -122,10 +125,10 @@ def to_frame(rows: Transitions) -> pd.DataFrame:
     return pd.DataFrame(
         {
             **timing,
-            **state_columns("state", visits.obs),
-            "action": visits.action,
+            **columns("state", visits.obs),
+            **columns("action", visits.action),
             "reward": (visits.reward + offset * np.sqrt(visits.reward_variance)).astype(np.float32),
-            **state_columns("next_state", visits.next_obs),
+            **columns("next_state", visits.next_obs),
             "terminated": visits.terminated,
         }
     )

@@ -12,7 +12,7 @@ from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
 from jaxrl_transfer.core.pytree import setting, static
 from jaxrl_transfer.loop.rollout import rollout
-from jaxrl_transfer.loop.run import check_mask_is_heeded
+from jaxrl_transfer.loop.run import check_actions
 from jaxrl_transfer.loop.sources import MOST_EPISODES, _each_source, _record
 
 
@@ -50,7 +50,7 @@ class Training(Source):
         def collect_one(key: Array, env: Env) -> Transitions:
             horizon, learner = env.spec.horizon, self.learner
             spec = env.spec.replace(capacity=self.episodes * horizon)  # so it cannot fill
-            check_mask_is_heeded(learner, spec)
+            check_actions(learner, spec)
 
             def play(state: Any, number: Array) -> tuple[Any, Transitions]:
                 keys = jax.random.split(jax.random.fold_in(key, number + 1), horizon + 2)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_transfer.core.data import Transitions
+from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Env, Policy
 from jaxrl_transfer.envs.tabular_mdp import TabularMDP
@@ -45,12 +45,21 @@ def policy_table(policy: Policy, states: int, horizon: int) -> Array:
     return jax.vmap(jax.vmap(policy, (0, None)), (None, 0))(jnp.arange(states), jnp.arange(horizon))
 
 
+def random_actions(key: Array, spec: Spec) -> Array:
+    """[H, ...] uniform draws."""
+    if spec.num_actions:
+        return jax.random.randint(key, (spec.horizon,), 0, spec.num_actions)
+    return jax.random.uniform(key, (spec.horizon, *spec.action_shape), float, *spec.action_bounds)
+
+
 def rollout(key: Array, env: Env, act: Callable[[Array, Array], Array]) -> Transitions:
     """One episode [H] with actions `act(obs, h)`. Rows after a termination have weight 0."""
     spec, steps = env.spec, jnp.asarray(np.arange(env.spec.horizon, dtype=np.int32))
     keys = jax.random.split(key, spec.horizon + 1)
 
     def choose(obs: Array, h: Array) -> Array:
+        if not spec.num_actions:
+            return jnp.asarray(act(obs, h), float).reshape(spec.action_shape)
         action = jnp.asarray(act(obs, h), jnp.int32)
         if action.ndim:
             raise UserError(f"An action must be one integer, not an array of shape {action.shape}.")
@@ -59,7 +68,8 @@ def rollout(key: Array, env: Env, act: Callable[[Array, Array], Array]) -> Trans
     walk: Any = _walk_edges if type(env).step is TabularMDP.step else _walk
     obs, action, reward, next_obs, terminated = walk(env, keys, steps, choose)
     # Indexing never raises under jit, so a state or action that does not exist fails the run.
-    exists = (action >= 0) & (action < spec.num_actions)
+    low, high = (0, spec.num_actions - 1) if spec.num_actions else spec.action_bounds
+    exists = ((action >= low) & (action <= high)).reshape(spec.horizon, -1).all(1)
     if spec.num_states:
         exists &= (jnp.minimum(obs, next_obs) >= 0) & (jnp.maximum(obs, next_obs) < spec.num_states)
     if spec.allowed is not None:

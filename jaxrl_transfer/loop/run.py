@@ -20,11 +20,18 @@ from jaxrl_transfer.loop.rollout import Stream, learner_key, policy_value, rollo
 from jaxrl_transfer.ops.device.lanes import any_lane, by_device, when
 
 
-def all_finite(tree: Any) -> Array:
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+def all_finite(tree: Any, xp: Any = jnp) -> Array:
+    return xp.array([xp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-def check_mask_is_heeded(learner: Learner, spec: Spec) -> None:
+def check_actions(learner: Learner, spec: Spec) -> None:
+    if bool(spec.num_actions) == (spec.action_bounds is not None):
+        raise UserError("The task's Spec must give either num_actions or action_bounds.")
+    if not spec.num_actions and not learner.takes_continuous_actions:
+        raise UserError(
+            f"This task has continuous actions, which {type(learner).__name__} cannot take. Use "
+            '"residual", or put them on a grid with action_levels.'
+        )
     if spec.allowed is not None and not learner.heeds_allowed:
         raise UserError(
             f"This task forbids some actions. {type(learner).__name__} must choose among "
@@ -72,6 +79,12 @@ class Run(PyTree):
     def environments(self) -> tuple[Env, Env | None]:
         return jax.tree.map(jnp.asarray, self.task.build(self.key(Stream.TASK)))
 
+    def equipped(self) -> "Run":
+        """With a learner that has any simulator which the source gives."""
+        simulation = self.source and self.source.simulation(self.environments()[1])
+        learner = simulation and self.learner.with_simulator(simulation)
+        return self.replace(learner=learner or self.learner)
+
     def collected(self) -> Transitions:
         """The source rows that the run starts with, which are the same for every learner."""
         target, sources = self.environments()
@@ -111,9 +124,9 @@ class Run(PyTree):
         if not spec.num_states and not spec.obs_shape:
             raise UserError("The task's Spec must give num_states, or obs_shape for vectors.")
         check_spec(spec)
-        check_mask_is_heeded(self.learner, spec)
+        check_actions(self.learner, spec)
         sources = self._for_learner(collected or self.collected())
-        state = self.learner.init(self.key(Stream.LEARNER), spec, sources)
+        state = self.equipped().learner.init(self.key(Stream.LEARNER), spec, sources)
         zero = Total(jnp.zeros(()), jnp.zeros(()))
         return Progress(state, jnp.int32(0), jnp.int32(0), zero, zero)
 
@@ -126,6 +139,7 @@ class Run(PyTree):
         [C]; those past the episode reached are zero. Under `vmap`, leave the three counters
         unbatched: the loops then stay plain loops.
         """
+        self = self.equipped()
         target, _ = self.environments()
         margin = self.slots_an_episode()
         plan = target.plan() if isinstance(target, TabularMDP) else None

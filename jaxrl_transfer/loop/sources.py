@@ -16,7 +16,7 @@ from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.envs.tabular_mdp import TabularMDP
 from jaxrl_transfer.learners.hysrl.reward_free import RewardFree
 from jaxrl_transfer.learners.tabular import table_policy
-from jaxrl_transfer.loop.rollout import rollout
+from jaxrl_transfer.loop.rollout import random_actions, rollout
 from jaxrl_transfer.ops.moments import merge_moments, scattered_moments
 from jaxrl_transfer.ops.planning import uniform_action
 
@@ -152,7 +152,7 @@ def _uniform_episodes(key: Array, env: Env, numbers: Array) -> Transitions:
         if (allowed := env.spec.allowed) is not None:
             keys = jax.random.split(action_key, env.spec.horizon)
             return rollout(env_key, env, lambda obs, h: uniform_action(keys[h], allowed[obs]))
-        actions = jax.random.randint(action_key, (env.spec.horizon,), 0, env.spec.num_actions)
+        actions = random_actions(action_key, env.spec)
         return rollout(env_key, env, lambda obs, h: actions[h])
 
     return jax.vmap(play)(numbers)

@@ -1,14 +1,17 @@
 """Flax modules as approximators, and the default one."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_transfer.core.pytree import static
 from jaxrl_transfer.models.approximator import Approximator, Examples
+from jaxrl_transfer.ops.device import sampling
 
 
 class Network(Approximator):
@@ -38,7 +41,7 @@ class Network(Approximator):
 
 
 class MLP(nn.Module):
-    """A ReLU network whose outputs start at zero.
+    """A network whose outputs start at zero.
 
     Inside, the batch is on the last axis. The narrow first and last layers then vectorise on a CPU,
     which nearly halves the time of an update against `nn.Dense`.
@@ -46,13 +49,14 @@ class MLP(nn.Module):
     Attributes:
         offset_speed: Multiplies the last bias. Adam's steps ignore scale, so that bias moves the
             outputs this much faster.
-        layer_norm: Whether each hidden layer is normalised before its ReLU.
+        skip: Whether the outputs also have a part that is linear in the inputs.
     """
 
     hidden: tuple[int, ...]
     outputs: int
     offset_speed: ArrayLike = 1.0
-    layer_norm: bool = False
+    activation: Callable[[Array], Array] = nn.relu
+    skip: bool = False
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
@@ -67,9 +71,17 @@ class MLP(nn.Module):
                 x = jnp.hstack([kernel, bias]) @ jnp.vstack([x, ones])
             else:
                 x = kernel @ x + bias @ ones
-            if self.layer_norm:
-                x = nn.LayerNorm(reduction_axes=0, feature_axes=0)(x)
-            x = nn.relu(x)
+            x = self.activation(x)
+        x = jnp.vstack([x, inputs.T]) if self.skip else x
         kernel = self.param("kernel_out", nn.initializers.zeros, (self.outputs, len(x)))
         offset = self.param("bias_out", nn.initializers.zeros, (self.outputs, 1))
         return (kernel @ x + self.offset_speed * offset @ ones).T
+
+    @nn.nowrap
+    def quick_init(self, key: Array, inputs: Array) -> Any:
+        """Parameters like `init`'s, whose random draws take seconds each to compile on a CPU."""
+        params = jax.eval_shape(self.init, key, inputs)["params"]
+        for number, (name, like) in enumerate(params.items()):
+            size = 0 if "out" in name else 0.5 if "bias" in name else like.shape[1] ** -0.5
+            params[name] = size * sampling.normal(sampling.uniforms(key, like.shape)(number))
+        return {"params": params}

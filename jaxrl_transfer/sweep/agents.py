@@ -4,8 +4,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from jaxrl_transfer.core.simulator import checked_ranges
 from jaxrl_transfer.agent.agent import Agent
-from jaxrl_transfer.agent.saving import stored_learner
+from jaxrl_transfer.agent.saving import absent, stored_learner
 from jaxrl_transfer.compat import format1
 from jaxrl_transfer.core import catalog, storage
 from jaxrl_transfer.core.data import Spec, Transitions
@@ -67,6 +68,8 @@ class SweepResults(Results):
             spec, sources = Spec.from_stored(cell["spec"], tables), cell["source_rows"]
         rows = Transitions.shapes(spec, **sources)
         when = {"version": version, "seed": seed, "episodes": cell["episodes"]}
+        if any(name.startswith(".memory.simulated") for name in arrays):
+            when["simulation"] = absent(checked_ranges(cell["source"]["ranges"] or {}))
         return Agent.from_stored(learner, spec.replace(capacity=capacity), rows, arrays, **when)
 
     def _cell(self, label: str, where: dict[str, Any]) -> dict[str, Any]:

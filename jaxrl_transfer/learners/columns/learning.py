@@ -104,6 +104,7 @@ class Logs:
     Attributes:
         cells: [S, d] the states.
         sources: Their pool, and then the largest of them if there are several.
+        given: The target's rows and the sources', before any were weighted by their precision.
     """
 
     def __init__(
@@ -115,6 +116,7 @@ class Logs:
         sources: Sequence[Rows],
     ) -> None:
         self.cells, self.is_number, self.target, self.sources = cells, is_number, target, sources
+        self.given = target, *sources
         visits = np.sum(
             [np.bincount(x.state, x.count, len(cells)) for x in (target, *sources[:1])], 0
         )

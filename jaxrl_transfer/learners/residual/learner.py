@@ -1,83 +1,79 @@
-"""Transfer on vector states: correct the sources' one-step model, and plan in the result."""
+"""Transfer on vector states: fit and correct a simulator, or a model of logs, and plan in it."""
 
 import math
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
+from jaxrl_transfer.core import stages
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner, Policy, Preferences
-from jaxrl_transfer.core.pytree import PyTree, setting
-from jaxrl_transfer.learners.residual.planner import CAREFUL, CURIOUS, Planner
-from jaxrl_transfer.learners.residual.reservoir import Reservoir
-from jaxrl_transfer.learners.residual.world import Frame, World
+from jaxrl_transfer.core.pytree import setting
+from jaxrl_transfer.core.simulator import Simulation
+from jaxrl_transfer.learners.residual import tuning
+from jaxrl_transfer.learners.residual.floor import RULE
+from jaxrl_transfer.learners.residual.planning import plan
+from jaxrl_transfer.learners.residual.policy import PPO
+from jaxrl_transfer.learners.residual.reservoir import task_actions
+from jaxrl_transfer.learners.residual.state import ResidualState
+from jaxrl_transfer.learners.residual.worlds import Simulated, World, play
 from jaxrl_transfer.ops.device import sampling
-from jaxrl_transfer.ops.device.lanes import unbatched_on_cpu, when
+from jaxrl_transfer.ops.device.lanes import unbatched_on_cpu
 from jaxrl_transfer.ops.planning import masked_argmax
 from jaxrl_transfer.ops.scaling import coordinates
 
-MOST_COORDINATES = 128
-STARTS = 2048
-"""Stored states from which imagined episodes begin."""
-OWN_STARTS = 0.5
-"""The share of them that is kept for the target, however few its rows."""
-LEAST_EFFORT = 0.15
-
-
-class ResidualState(PyTree):
-    """Attributes:
-    target: The rows that the correction is fitted on. When pooling, the sources' too.
-    sources: Stacked [M], or None if there are no baselines.
-    values: The planner's network.
-    samples: Target steps seen.
-    arrivals: How often further source rows have come.
-    """
-
-    spec: Spec
-    target: Reservoir
-    sources: Reservoir | None
-    world: World
-    values: Any
-    episodes: Array
-    samples: Array
-    arrivals: Array
+MOST_COORDINATES, MOST_ACTIONS = 128, 1024
+FIRST_SURVEY, SURVEY = (64, 64), (32, 256)
+"""Lanes and steps: of random actions with many parameters, then of a plan, which goes further."""
+SIMULATOR_ARMS = "fitted", "randomised", "nominal"
 
 
 class Residual(Learner):
-    """For vector states: a model of the sources, corrected by the target, and a plan made in it."""
+    """For vector states: a simulator or a model of logs, corrected by real steps, and a policy."""
 
+    trains_networks: ClassVar[bool] = True
     heeds_allowed: ClassVar[bool] = True
-
-    transfer: Literal["residual", "pooled", "none", "source"] = setting(
-        "residual",
-        doc="Correct the sources' model, fit one to all rows, ignore the sources, or the target.",
-        static=True,
+    takes_continuous_actions: ClassVar[bool] = True
+    runs_in_stages: ClassVar[bool] = True
+    cache: ClassVar[tuple[str, ...]] = (
+        ".has_new_logs", ".error", ".model", ".untrained", ".critic", ".value_unit", ".floor"
     )
+
+    transfer: Literal["residual", "fitted", "randomised", "nominal", "pooled", "none", "source"] = (
+        setting(
+            "residual",
+            doc="Fit and correct. With a simulator: only fit it, randomise it, or take it as it is. "
+            "With logs alone: pool all rows, ignore the sources, or ignore the target.",
+            static=True,
+        )
+    )
+    simulate: bool = setting(True, doc="Whether to use a simulator that is given.", static=True)
     discount: float | None = setting(
         None, doc="For planning. By default 1 - 1 / horizon, and 0.99 at most.", least=0, below=1
     )
     rounds: int | None = setting(
-        None, doc="Of planning, 2,048 imagined steps each. Default: 2 H, in 50 to 100.", least=1
+        None, doc="Of planning, 2,048 simulated steps each. Default: 4 H, in 40 to 150.", least=1
     )
     caution: float = setting(
-        0.5, doc="What a step far from the data costs the plan, in typical rewards.", least=0
+        0.5, doc="How soon an imagined episode halts where the model is in doubt.", least=0
     )
     exploration: float = setting(
-        1.0, doc="Scales the prize for doubtful steps, and the first random actions.", least=0
+        1.0, doc="Scales the first random actions, and the search for a first reward.", least=0
     )
     landmarks: int = setting(
-        192, doc="The size of each model's kernel part.", static=True, least=4, most=1024
+        64, doc="The size of the correction's kernel part.", static=True, least=4, most=1024
     )
-    draws: int = setting(16, doc="Posterior models kept.", static=True, least=1, most=1024)
+    draws: int = setting(4, doc="Models in the ensemble.", static=True, least=1, most=1024)
     hidden: tuple[int, ...] = setting(
-        (64, 64), doc="The value network's hidden layers.", static=True, least=1, most=8192
+        (64, 64), doc="Each network's hidden layers.", static=True, least=1, most=8192
     )
-    learning_rate: float = setting(0.005, doc="The value network's, for Adam.", above=0)
+    learning_rate: float = setting(0.001, doc="The policy's, for Adam.", above=0)
     memory: int = setting(
         16_384,
         doc="Rows kept of the target and of each source. Past that, a fair sample.",
@@ -90,6 +86,12 @@ class Residual(Learner):
     def is_unit_free(self) -> bool:
         return True
 
+    def with_simulator(self, simulation: Simulation) -> Learner:
+        if not self.simulate or self.transfer not in ("residual", *SIMULATOR_ARMS):
+            return self
+        ranges = () if self.transfer == "nominal" else simulation.ranges
+        return Simulating(**vars(self), simulation=simulation.replace(ranges=ranges))
+
     def init(self, key: Array, spec: Spec, sources: Transitions) -> ResidualState:
         self._check(spec, sources)
         return _by_lane(Residual._init, self, key, spec, sources)
@@ -100,89 +102,55 @@ class Residual(Learner):
     def update_many(self, key: Array, state: ResidualState, rows: Transitions) -> ResidualState:
         return self.update(key, state, rows)
 
-    def _init(self, key: Array, spec: Spec, sources: Transitions) -> ResidualState:
-        store_key, fit_key, network_key, plan_key = sampling.split(key, 4)
-        target, stored = Reservoir.create(spec, self.memory), None
-        uses_sources = self.transfer != "none" and len(sources.weight) > 0
-        if uses_sources and self.transfer != "pooled":
-            stored = jax.tree.map(lambda x: jnp.stack([x] * len(sources.weight)), target)
-        zero = jnp.int32(0)
-        state = ResidualState(spec, target, stored, None, None, zero, zero, zero)  # type: ignore[arg-type]
-        if uses_sources:
-            state = self._stored(store_key, state, sources)
-        frame = Frame.of(_all_rows(state))
-        world = self._unfitted(spec, frame, self._baselines(fit_key, state))
-        if uses_sources and self.transfer == "pooled":
-            world = world.fit(fit_key, state.target, frame)
-        state = state.replace(world=world)
-        state = state.replace(values=self.planner(state).init(network_key))
-        return self._planned(plan_key, state, 1.0) if uses_sources else state
-
-    def _update(self, key: Array, state: ResidualState, episode: Transitions) -> ResidualState:
-        added = episode.weight.sum(dtype=jnp.int32)
-        state = state.replace(episodes=state.episodes + 1, samples=state.samples + added)
-        if self.transfer == "source":
-            return state
-        store_key, fit_key, plan_key = sampling.split(key, 3)
-        state = state.replace(target=state.target.add(store_key, state.spec, episode))
-        # Later episodes change the model less, and the search and the plan go on where they were.
-        news = added / jnp.maximum(state.samples, 1)
-        effort = jnp.maximum(jnp.maximum(2 / (state.episodes + 1), news), LEAST_EFFORT)
-        world = state.world.fit(fit_key, state.target, Frame.of(_all_rows(state)), effort**2)
-        return self._planned(plan_key, state.replace(world=world), effort)
-
     def add_sources(self, state: ResidualState, sources: Transitions) -> ResidualState:
-        if self.transfer == "none" or (self.transfer != "pooled" and state.sources is None):
-            return state
-        state = state.replace(arrivals=state.arrivals + 1)
-        key = jax.random.fold_in(jax.random.key(0), state.arrivals)
-        store_key, fit_key, plan_key = sampling.split(key, 3)
-        state = self._stored(store_key, state, sources)
-        if state.sources is None:
-            return state
-        assert state.world.baselines is not None
+        key = jax.random.fold_in(jax.random.key(0), state.episodes)
+        return state if state.memory.logs is None else state.with_logs(key, sources)
 
-        def refitted() -> ResidualState:
-            frame, baselines = Frame.of(_all_rows(state)), self._baselines(fit_key, state)
-            if self.transfer != "source":  # the update that follows fits the rest
-                return state.replace(world=state.world.replace(baselines=baselines))
-            world = self._unfitted(state.spec, frame, baselines)
-            return self._planned(plan_key, state.replace(world=world), 1.0)
-
-        rows = jax.vmap(lambda data: data.sample()[0].weight.sum())(state.sources)
-        return when((rows > 1.25 * state.world.baselines.rows).any(), refitted, state)
+    def rebuild(self, key: Array, state: ResidualState, rows: Transitions | None) -> ResidualState:
+        count = (len(logs.priority) - 1) // self.memory if (logs := state.memory.logs) else 0
+        fresh = self._blank(key, state.spec, count).replace(memory=state.memory)
+        if rows is not None:  # if they were pooled, the first stand for the sources too
+            real, sources = 0, np.arange(1, count + 1) % len(rows.weight)
+            real, sources = (jax.tree.map(lambda x, at=at: x[at], rows) for at in (real, sources))
+            fresh = self.add_sources(fresh, sources).with_real(key, real, RULE)[0]
+        fresh = self._refitted(key, self._started(key, fresh), 1.0)
+        return fresh.replace(episodes=state.episodes, samples=state.samples)
 
     def act(self, key: Array, state: ResidualState, obs: Array, h: Array) -> Array:
-        return _best(state.spec, obs, self.preferences(key, state, True)(obs, h), key)
+        if state.spec.action_bounds is None:
+            return _best(state.spec, obs, self.preferences(key, state, True)(obs, h), key)
+        actor = state.floor[self._playing(state)].actor
+        uniform = sampling.uniforms(key, (1, len(actor.params[1])))(0)
+        drawn = actor.draw(state.spec, _point(state, obs), uniform, self._strays(key, state, h))
+        return task_actions(state.spec, drawn)[0]
 
     def recommend(self, state: ResidualState) -> Policy:
-        return lambda obs, h: _best(state.spec, obs, self._action_values(state, obs, CAREFUL))
+        actor, spec = state.floor[state.floor.recommended].actor, state.spec
+        if spec.action_bounds is None:
+            return lambda obs, h: _best(spec, obs, actor(_point(state, obs))[0])
+        return lambda obs, h: task_actions(spec, actor(_point(state, obs)))[0]
 
     def preferences(self, key: Array, state: ResidualState, exploring: bool) -> Preferences:
-        if not exploring or self.transfer == "source":
-            return lambda obs, h: self._action_values(state, obs, CAREFUL)
+        actor = state.floor[self._playing(state) if exploring else state.floor.recommended].actor
 
-        def explore(obs: Array, h: Array) -> Array:
-            q = self._action_values(state, obs, CURIOUS, 1 + state.episodes % self.draws)
-            # Until each action has been tried a few times, its effect cannot be told from a drift.
-            trials = self.exploration * len(q)
-            uniform = sampling.uniforms(key, (len(q) + 1,))(1)
-            return jnp.where(uniform[0] * (trials + state.samples + h) < trials, uniform[1:], q)
+        def scores(obs: Array, h: Array) -> Array:
+            own = actor(_point(state, obs))[0]
+            strays = exploring & self._strays(key, state, h)
+            return jnp.where(strays, sampling.uniforms(key, own.shape)(0), own)
 
-        return explore
+        return scores
 
-    def planner(self, state: ResidualState) -> Planner:
-        spec, discount = state.spec, self.discount
-        if discount is None:  # a reward for ever is then worth one for a whole episode
-            discount = min(1 - 1 / spec.horizon, 0.99)
-        rates = discount, self.caution, self.exploration, self.learning_rate
-        return Planner(spec, state.world, self.hidden, *rates)
-
-    def _action_values(
-        self, state: ResidualState, obs: Array, head: int, draw: ArrayLike = 0
-    ) -> Array:
-        point = coordinates(state.spec.features, jnp.asarray(obs)[None])[0]
-        return self.planner(state).action_values(state.values, point, head, draw)
+    def diagnostics(self, key: Array, state: ResidualState) -> dict[str, Array]:
+        floor = state.floor
+        best, rule = floor[floor.recommended], floor[RULE]
+        return {
+            "model_error": jnp.where(state.error > 0, state.error, jnp.nan),
+            "real_episodes": best.episodes.astype(jnp.int32),
+            "real_return": best.earned / best.episodes,
+            "simulated_return": jnp.where(best.exists, best.promise, jnp.nan),
+            "rule_return": rule.earned / rule.episodes,
+            "recommends_rule": (floor.recommended == RULE).astype(jnp.int32),
+        }
 
     def _check(self, spec: Spec, sources: Transitions) -> None:
         if spec.num_states and spec.features is None:
@@ -199,56 +167,165 @@ class Residual(Learner):
                 f"residual takes states of at most {MOST_COORDINATES} numbers, not "
                 f'{math.prod(shape):,}. Use "rwt-dqn".'
             )
+        if (actions := spec.num_actions or math.prod(spec.action_shape)) > MOST_ACTIONS:
+            raise UserError(f"residual takes at most {MOST_ACTIONS:,} actions, not {actions:,}.")
         if self.transfer == "source" and not len(sources.weight):
             raise UserError('transfer = "source" needs source data, and this run has none.')
+        if self.transfer in SIMULATOR_ARMS and self._simulation is None:
+            raise UserError(f'transfer = "{self.transfer}" needs a simulator, and this run has none.')
 
-    def _stored(self, key: Array, state: ResidualState, sources: Transitions) -> ResidualState:
-        if state.sources is None:
-            return state.replace(target=state.target.add(key, state.spec, sources.flatten()))
-        keys = jnp.stack(sampling.split(key, len(sources.weight)))
-        add = jax.vmap(Reservoir.add, (0, 0, None, 0))
-        return state.replace(sources=add(state.sources, keys, state.spec, sources))
+    @property
+    def _heeds_target(self) -> bool:
+        return self.transfer not in ("source", "nominal", "randomised")
 
-    def _unfitted(self, spec: Spec, frame: Frame, baselines: World | None = None) -> World:
-        return World.create(frame, spec.num_actions, self.landmarks, self.draws, baselines)
+    @property
+    def _simulation(self) -> Simulation | None:
+        return None
 
-    def _baselines(self, key: Array, state: ResidualState) -> World | None:
-        if state.sources is None:
-            return None
+    def _playing(self, state: ResidualState) -> Array:
+        return state.playing() if self._heeds_target else state.floor.recommended
 
-        def fit(source: tuple[Array, Reservoir]) -> World:
-            frame = Frame.of(source[1].sample()[0])
-            return self._unfitted(state.spec, frame).fit(*source, frame)
+    def _strays(self, key: Array, state: ResidualState, h: Array) -> Array:
+        trials = self.exploration * tuning.TRIALS * self._heeds_target
+        return sampling.uniforms(key, ())(1) * (trials + state.samples + h) < trials
 
-        keys = jnp.stack(sampling.split(key, len(state.sources.priority)))
-        return jax.lax.map(fit, (keys, state.sources))
+    def _rounds(self, spec: Spec) -> Any:
+        return min(max(4 * spec.horizon, 40), 150) if self.rounds is None else self.rounds
 
-    def _planned(self, key: Array, state: ResidualState, effort: ArrayLike) -> ResidualState:
-        start_key, plan_key = sampling.split(key)
-        planner, rows = self.planner(state), _all_rows(state)
-        own = jnp.where(jnp.arange(len(rows.weight)) < self.memory, rows.weight, 0)
-        mass = (1 - OWN_STARTS) * rows.weight / rows.weight.sum().clip(1)
-        mass = jnp.cumsum(mass + OWN_STARTS * own / own.sum().clip(1))
-        picks = jnp.searchsorted(mass, sampling.uniforms(start_key, (STARTS,))(0) * mass[-1])
-        full = min(max(2 * state.spec.horizon, 50), 100) if self.rounds is None else self.rounds
-        rounds = jnp.ceil(effort * full).astype(jnp.int32)
-        starts = rows.obs[picks].T, picks < self.memory
-        return state.replace(values=planner.improve(plan_key, state.values, *starts, rounds))
+    def _model_steps(self, spec: Spec, share: Any) -> Array:
+        return _whole(share * tuning.MODEL_STEPS * self._rounds(spec))
+
+    def _blank(self, key: Array, spec: Spec, sources: int) -> ResidualState:
+        settings = Residual(**{x.name: getattr(self, x.name) for x in fields(Residual)})
+        parameters = self._simulation and len(self._simulation.ranges)
+        return ResidualState.create(key, settings, spec, sources, parameters)
+
+    def _init(self, key: Array, spec: Spec, sources: Transitions) -> ResidualState:
+        blank_key, start_key, *_ = _split(key)
+        state = self.add_sources(self._blank(blank_key, spec, len(sources.weight)), sources)
+        return self._started(start_key, state)
+
+    def _update(self, key: Array, state: ResidualState, episode: Transitions) -> ResidualState:
+        store_key, learn_key, *_ = _split(key)
+        state, news = state.with_real(store_key, episode, self._playing(state))
+        if self.transfer == "source":
+            return stages.branch(state.has_new_logs, lambda: self._started(key, state), lambda: state)
+        return self._refitted(learn_key, state, jnp.maximum(news, tuning.LEAST_EFFORT))
+
+    def _started(self, key: Array, state: ResidualState) -> ResidualState:
+        """With a baseline, any log's rule, and a plan, from the sources alone."""
+        survey_key, rule_key, fit_key, plan_key, again_key = _split(key)
+        simulation, spec = self._simulation, state.spec
+        if not (state.memory.logs if simulation is None else simulation.is_at_hand):
+            return state
+        state = self._surveyed(survey_key, state, 1.0, *FIRST_SURVEY).in_units_of_its_rows()
+        steps = self._model_steps(spec, 1.0)
+        if state.memory.logs is not None:
+            state = state.with_rule(rule_key, steps)
+        if simulation is None:
+            state = state.with_baseline(fit_key, steps)
+        # An arm that will never plan again gets as much as the others have after one episode.
+        effort = tuning.FIRST_EFFORT + (not self._heeds_target)
+        state = self._planned(plan_key, state, self._world(state, 1.0), effort)
+        if simulation is None or not self._heeds_target:
+            return state
+        state = self._surveyed(again_key, state, 1.0, *SURVEY).in_units_of_its_rows()
+        return state.with_baseline(fit_key, steps)
+
+    def _refitted(self, key: Array, state: ResidualState, effort: Any) -> ResidualState:
+        """With parameters, a correction and a new plan, from the real rows."""
+        survey_key, context_key, fit_key, plan_key, _ = _split(key)
+        simulation, spec = self._simulation, state.spec
+        if not self._heeds_target or not (simulation is None or simulation.is_at_hand):
+            return state
+        refit: Any = tuning.LEAST_EFFORT
+        if simulation is not None:
+            state = self._surveyed(survey_key, state.identified(context_key), tuning.SURVEY_SPREAD, *SURVEY)
+        elif state.memory.logs is None:  # the real rows are all that it has
+            state, refit = state.in_units_of_its_rows(), effort
+        stages.tell("Fitting the model")
+        state = state.with_baseline(fit_key, self._model_steps(spec, refit)).identified(context_key)
+        world = self._world(state, tuning.PLAN_SPREAD)
+        if self.transfer != "residual" or state.pools:
+            return self._planned(plan_key, state, world, effort)
+        if not isinstance(world, Simulated):
+            state = state.corrected(None)[0]
+            return self._planned(plan_key, state, self._imagined(state), effort)
+        is_exact = world.simulation.can_set_obs
+        state, moves = state.corrected(world.reached(key, state.real_rows()) if is_exact else None)
+        world = world.replace(model=state.model, is_corrected=True)
+        # A simulator that cannot be put in a state cannot be moved as it should be. Its model can.
+        return stages.branch(
+            not is_exact and moves,
+            lambda: self._planned(plan_key, state, self._imagined(state), effort),
+            lambda: self._planned(plan_key, state, world, effort),
+        )
+
+    def _surveyed(self, key: Array, state: ResidualState, spread: float, lanes: int, steps: int) -> ResidualState:
+        """With more rows of any simulator, from the newest plan, around the fitted parameters."""
+        if self._simulation is None:
+            return state
+        stages.tell("Running the simulator")
+        world = Simulated(state.spec, state.model, self._simulation, spread)
+        unit = world.parameters(key, lanes)
+        # Half of the lanes hold their noise for a while, which takes them further.
+        hold = 2 ** (np.arange(len(unit)) % 8 - 3).clip(0)
+        rows = play(key, world, state.newest_actor(), world.opened(key, unit), steps, 1.0, hold)[1]
+        return state.with_simulated(key, rows, unit)
+
+    def _world(self, state: ResidualState, spread: float) -> World:
+        if self._simulation is None:
+            return self._imagined(state)
+        working = state.working_parameters()
+        return Simulated(state.spec, state.model, self._simulation, spread, working)
+
+    def _imagined(self, state: ResidualState) -> World:
+        return state.imagined(self._discount(state.spec), self.caution)
+
+    def _discount(self, spec: Spec) -> Any:
+        return min(1 - 1 / spec.horizon, tuning.DISCOUNT) if self.discount is None else self.discount
+
+    def _planned(self, key: Array, state: ResidualState, world: World, effort: Any) -> ResidualState:
+        spec, rates = state.spec, (self.learning_rate, self.exploration)
+        ppo = PPO(spec, self._discount(spec), *rates, state.typical_reward())
+        rounds = _whole(effort * self._rounds(spec))
+        floor, critic = plan(key, world, ppo, state.floor, state.untrained, state.critic, rounds)
+        return state.replace(floor=floor, critic=critic, value_unit=ppo.value_unit)
+
+
+class Simulating(Residual):
+    """`residual` with a simulator."""
+
+    simulation: Simulation = Simulation(())
+
+    @property
+    def _simulation(self) -> Simulation:
+        return self.simulation
+
+    def diagnostics(self, key: Array, state: ResidualState) -> dict[str, Array]:
+        fitted = self.simulation.values(state.model.members.context.mean(0))
+        return super().diagnostics(key, state) | {f"fitted_{k}": x for k, x in fitted.items()}
 
 
 def _by_lane(method: Callable[..., ResidualState], *arguments: Any) -> ResidualState:
     """On a CPU a batch of lanes gains nothing, and planning would magnify its other rounding."""
+    if stages.is_driven():
+        return method(*arguments)
     traced_once = jax.jit(method)
     return unbatched_on_cpu(lambda arguments: traced_once(*arguments), arguments)
 
 
-def _all_rows(state: ResidualState) -> Transitions:
-    """The target's, then every source's."""
-    rows = state.target.sample()[0]
-    if state.sources is None:
-        return rows
-    others = jax.vmap(lambda data: data.sample()[0])(state.sources).flatten()
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, others)
+@stages.stage()
+def _split(key: Array) -> list[Array]:
+    return sampling.split(key, 5)
+
+
+def _whole(count: Any) -> Array:
+    return jnp.ceil(count).astype(jnp.int32)
+
+
+def _point(state: ResidualState, obs: Array) -> Array:
+    return coordinates(state.spec.features, jnp.asarray(obs)[None])
 
 
 def _best(spec: Spec, obs: Array, scores: Array, key: Array | None = None) -> Array:

@@ -21,7 +21,7 @@ from jaxrl_transfer.offline.decide import given
 from jaxrl_transfer.offline.decide.judge import Choices, Judge
 from jaxrl_transfer.offline.decide.question import ANYWHERE, Problem, Question
 from jaxrl_transfer.offline.decide.worth import Worth, judged
-from jaxrl_transfer.offline.progress import progress
+from jaxrl_transfer.core.progress import progress
 
 if TYPE_CHECKING:
     from jaxrl_transfer.agent.agent import Agent
