@@ -70,7 +70,9 @@ def run(case, options, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("kind", choices=list(EPISODES))
     parser.add_argument("cases", nargs="+", choices=list(CASES))
     parser.add_argument("--seeds", type=int, default=5)
@@ -87,7 +89,9 @@ def main():
             values, seconds, diagnostics = run(CASES[name], options, seed)
             found.append((values[-1], seconds))
             shown = " ".join(f"{key}={x:.3g}" for key, x in diagnostics.items())
-            print(f"  seed {seed}: {np.round(values, 1).tolist()} {seconds:.0f} s {shown}", flush=True)
+            print(
+                f"  seed {seed}: {np.round(values, 1).tolist()} {seconds:.0f} s {shown}", flush=True
+            )
         (value, seconds), worst = np.median(found, 0), min(found)[0]
         print(f"{options.kind} {name}: median {value:.1f}, worst {worst:.1f}, {seconds:.0f} s")
 

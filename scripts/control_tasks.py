@@ -132,7 +132,9 @@ TUNING = {
     "lander": Case(lander, {"gravity": (-11.9, -3)}, {"gravity": -5}, pilot),
 }
 HELD_OUT = {
-    "pendulum": Case(classic("Pendulum-v1", 200), {"g": (5, 15), "m": (0.5, 2)}, {"g": 13, "m": 0.7}),
+    "pendulum": Case(
+        classic("Pendulum-v1", 200), {"g": (5, 15), "m": (0.5, 2)}, {"g": 13, "m": 0.7}
+    ),
     "acrobot": Case(
         classic("Acrobot-v1", 200),
         {"LINK_MASS_1": (0.5, 2), "LINK_MASS_2": (0.5, 2)},

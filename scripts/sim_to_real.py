@@ -1,32 +1,34 @@
 """The figures of docs/sim-to-real.md: the cases and arms of the preset, from logs of a noisy rule.
 
-    python scripts/sim_to_real.py residual pooled --cases cartpole car --episodes 3
-    python scripts/sim_to_real.py residual --cases distracted-16
+    python scripts/sim_to_real.py log pooled --cases cartpole car --episodes 3
+    python scripts/sim_to_real.py log --cases distracted-16
 
-Episode 0 of `residual` is the `source` arm. Unlike a sweep, it scores puddle world with its
+Episode 0 of `log` is the `source` arm. Unlike a sweep, it scores puddle world with its
 authors' discount.
 """
 
 import argparse
-import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pandas as pd
 
 import jaxrl_transfer as jt
 from jaxrl_transfer.core.data import Spec, stack
 from jaxrl_transfer.core.protocols import Env
 from jaxrl_transfer.core.pytree import static
-from jaxrl_transfer.core.runtime import cache_compiled_programs, jitted
+from jaxrl_transfer.core.runtime import cache_compiled_programs, jitted, program
+from jaxrl_transfer.core.simulator import checked_ranges
+from jaxrl_transfer.core.stages import driven
 from jaxrl_transfer.loop.rollout import Stream, rollout, stream_key
+from jaxrl_transfer.loop.simulation import PureSimulation
 from jaxrl_transfer.sweep import document
 
 PRESET = document.read(document.PRESETS["sim-to-real"])
 LOG_EPISODES, TEST_EPISODES = 100, 50
 # A cheaper learner than the default is enough to play puddle world's sources.
-PUDDLE_PLAYER = {"name": "residual", "rounds": 30, "landmarks": 64}
+PUDDLE_PLAYER = {"name": "residual", "rounds": 40}
 
 
 def swing_up(obs):
@@ -79,7 +81,7 @@ def environments(case):
 
 def rule_log(sources, seed):
     """Episodes of the task's rule, with from 10% to 100% of the actions random."""
-    env = jax.tree.map(lambda x: x[0], sources)
+    env = first(sources)
 
     def play(key, randomness):
         env_key, luck_key = jax.random.split(key)
@@ -100,56 +102,55 @@ def learner_log(sources, seed):
     return source.load(None).collect(stream_key(seed, Stream.SOURCE), sources)
 
 
-def start(shared, seed, log):
-    learner, spec = shared
-    return learner.init(stream_key(seed, Stream.LEARNER), spec, log)
-
-
-def episode(shared, seed, state):
-    learner, env, number = shared
+@program
+def episode(learner, state, env, seed, number):
     keys = jax.random.split(stream_key(seed, Stream.LEARNER, number), env.spec.horizon + 1)
     env_key = stream_key(seed, Stream.ENVIRONMENT, number)
-    rows = rollout(env_key, env, lambda obs, h: learner.act(keys[h], state, obs, h))
-    return learner.update(keys[-1], state, rows)
+    return keys[-1], rollout(env_key, env, lambda obs, h: learner.act(keys[h], state, obs, h))
 
 
-def value(shared, seed, state):
-    learner, env, discount = shared
+@program
+def value(learner, state, env, seed, discount):
     keys = jax.random.split(stream_key(seed, Stream.EVALUATION), TEST_EPISODES)
     rewards = jax.vmap(lambda key: rollout(key, env, learner.recommend(state)).reward)(keys)
     return (rewards * discount ** jnp.arange(env.spec.horizon)).sum(1).mean()
 
 
-@functools.cache
-def for_each_seed(function):
-    """`function(shared, *own)` over the seeds' own arguments, in one program for every call."""
-
-    def batch(shared, *own):
-        each = functools.partial(function, shared)
-        on_cpu = jax.default_backend() == "cpu"
-        found = jax.lax.map(lambda x: each(*x), own) if on_cpu else jax.vmap(each)(*own)
-        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), found)
-
-    return jitted(batch)
-
-
-def scores(case, label, seeds, episodes, logs):
-    """A row for each seed and checkpoint. Cases with one source share its `logs`."""
+def scores(case, label, seed, episodes):
+    """A row for each checkpoint."""
     (env, sources), table = environments(case), dict(PRESET["learners"][label])
     table.pop("episodes", None)
     learner = jt.make_learner(table.pop("name", label), **table)
     collect, discount = (learner_log, 0.99) if case == "puddle-world" else (rule_log, 1.0)
-    if (name := repr(sources)) not in logs:
-        logs[name] = for_each_seed(collect)(sources, seeds)
-    spec = env.spec.replace(capacity=logs[name].weight[0].size + episodes * env.spec.horizon)
-    states = for_each_seed(start)((learner, spec), seeds, logs[name])
+    log = jitted(collect)(sources, seed)
+    spec = env.spec.replace(capacity=log.weight.size + episodes * env.spec.horizon)
+    source = PRESET["cases"].get(case, {}).get("source", {})
+    simulation = PureSimulation(checked_ranges(source.get("ranges", {})), first(sources))
+    equipped = learner.with_simulator(simulation) or learner
+    # In stages, all cases of one shape share their programs.
+    call = driven(lambda news: None) if learner.runs_in_stages else jitted
+    state = call(type(learner).init)(equipped, stream_key(seed, Stream.LEARNER), spec, log)
     for number in range(episodes + 1):
         if number:
-            states = for_each_seed(episode)((learner, env, number), seeds, states)
-        if number in PRESET["checkpoints"] or (number, label) == (0, "residual"):
-            values = for_each_seed(value)((learner, env, discount), seeds, states)
-            for seed, score in zip(seeds, values.tolist(), strict=True):
-                yield case, label, seed, number, score
+            key, rows = episode(learner, state, env, seed, number)
+            state = call(type(learner).update)(equipped, key, state, rows)
+        if number in (0, *PRESET["checkpoints"]):
+            if "DBG" in __import__("os").environ and seed >= 1000:
+                print(
+                    number,
+                    state.floor.recommended,
+                    state.floor.means,
+                    state.floor.candidates.promise,
+                    state.floor.candidates.episodes,
+                    value(learner, state, env, seed, discount),
+                    __import__("time").process_time(),
+                    flush=True,
+                )
+            yield case, label, seed, number, float(value(learner, state, env, seed, discount))
+
+
+def first(sources):
+    return jax.tree.map(lambda x: x[0], sources)
 
 
 def main():
@@ -161,13 +162,13 @@ def main():
     parser.add_argument("--episodes", type=int, default=20)
     parser.add_argument("--csv", help="a file to add every seed's scores to")
     options = parser.parse_args()
-    jt.tune_cpu()
     cache_compiled_programs()
-    seeds, logs = options.first_seed + np.arange(options.seeds, dtype=np.int32), {}
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
     for word in options.cases:
         known = [case for case in PRESET["cases"] if word in ("", case, case.split("-")[0])]
         for case in known or [word]:
-            rows = [r for x in options.arms for r in scores(case, x, seeds, options.episodes, logs)]
+            runs = itertools.product([case], options.arms, seeds, [options.episodes])
+            rows = [row for run in runs for row in scores(*run)]
             frame = pd.DataFrame(rows, columns=["case", "arm", "seed", "episode", "value"])
             if options.csv:
                 frame.to_csv(options.csv, mode="a", header=False, index=False)

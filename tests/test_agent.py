@@ -1,6 +1,7 @@
 """`Agent`: the same learning as `run`, from Python, across saves and Gymnasium's spaces."""
 
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import threadpoolctl
 from gymnasium import spaces
 
 from jaxrl_transfer import Agent, Learner, Transitions, UserError, make_learner, make_task, run
@@ -195,6 +197,33 @@ def test_open_episodes_get_their_own_late_rewards_across_a_save(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(serve, range(200)))
     assert (agent.episodes, agent.state.model.visits.sum()) == (203, 204)
+
+
+class Slow(Recorder):
+    """Its update waits to be let go, as a long plan or a compile would."""
+
+    runs_in_stages = True
+    begun, let_go, blas_threads = threading.Event(), threading.Event(), set()
+
+    def update(self, key, state, episode):
+        pools = threadpoolctl.threadpool_info()
+        self.blas_threads.update(x["num_threads"] for x in pools if x["user_api"] == "blas")
+        self.begun.set()
+        assert self.let_go.wait(60)
+        return episode
+
+
+def test_it_acts_while_another_thread_learns_on_one_blas_thread():
+    agent = Agent(Slow(), horizon=1, obs_shape=(1,), actions=2)
+    agent.act([0.0])
+    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
+        learning = pool.submit(agent.observe, 1.0, [0.0])
+        assert Slow.begun.wait(60)
+        agent.act([1.0], episode="next"), agent.recommend([1.0])
+        assert agent.episodes == 0 and not learning.done()
+        Slow.let_go.set()
+        assert learning.result() and agent.episodes == 1
+    assert Slow.blas_threads == {1}
 
 
 def test_open_episodes_draw_their_actions_apart(tmp_path):

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from jaxrl_transfer import Agent, offline
+from jaxrl_transfer.core import storage
 from jaxrl_transfer.offline.present import wording
 
 sys.path.append(str(Path(__file__).parents[1] / "scripts"))
@@ -141,6 +142,13 @@ def test_a_target_may_be_one_run_of_any_length(rows):
         "quantity == 'reward'"
     )
     assert ("changed" in set(table["verdict"])) == (rows > 2)
+
+
+def test_an_agent_keeps_its_rows_unweighted_since_each_refit_weights_them(tmp_path):
+    fitted("collections", size=1).agent().save(tmp_path / "agent")
+    stored = storage.load(tmp_path / "agent")[0]
+    for log in ("rows[0]", "rows[1]"):
+        np.testing.assert_allclose(stored[f"{log}.weight"], stored[f"{log}.count"])
 
 
 def test_an_agent_knows_states_that_are_true_or_false():

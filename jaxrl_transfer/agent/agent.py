@@ -11,8 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_transfer.agent.simulators import simulation_for
-from jaxrl_transfer.core.simulator import Simulation, Simulator
 from jaxrl_transfer.agent import saving
 from jaxrl_transfer.agent.checks import (
     Elements,
@@ -27,12 +25,14 @@ from jaxrl_transfer.agent.checks import (
 )
 from jaxrl_transfer.agent.masks import Masks, declared_mask, listed_mask
 from jaxrl_transfer.agent.open_episodes import Episode, EpisodeId
+from jaxrl_transfer.agent.simulators import simulation_for
 from jaxrl_transfer.agent.stepping import Stepper
 from jaxrl_transfer.core import catalog, sizes, storage
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner, Source, Task
 from jaxrl_transfer.core.runtime import in_32_bits, one_blas_thread
+from jaxrl_transfer.core.simulator import Simulation, Simulator
 from jaxrl_transfer.core.space import Space
 from jaxrl_transfer.loop.run import Run, check_actions
 
@@ -142,7 +142,9 @@ class Agent:
                 "If the run was under vmap, give `lane`."
             )
         arrays = storage.named_leaves(state)
-        return cls.from_stored(learner, spec, sources, arrays, seed=seed, episodes=episodes, simulation=simulation)
+        return cls.from_stored(
+            learner, spec, sources, arrays, seed=seed, episodes=episodes, simulation=simulation
+        )
 
     @classmethod
     def from_stored(

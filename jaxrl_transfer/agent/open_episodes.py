@@ -51,7 +51,9 @@ class Episode:
         step = np.arange(spec.horizon, dtype=np.int32)
         fields: Any = {
             "obs": padded(self.states, state_type, spec.obs_shape),
-            "action": padded(self.actions, np.int32 if spec.num_actions else float, spec.action_shape),
+            "action": padded(
+                self.actions, np.int32 if spec.num_actions else float, spec.action_shape
+            ),
             "reward": padded(self.rewards, float),
             "next_obs": padded(self.states[1:], state_type, spec.obs_shape),
             "terminated": (step == steps - 1) & terminated,

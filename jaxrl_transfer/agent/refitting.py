@@ -48,10 +48,7 @@ class Refitter:
     @classmethod
     def of(cls, spec: Spec, policy: Policy, logs: Logs, *settings: Any, episodes: int) -> Self:
         rng = np.random.default_rng(0)
-        kept = [
-            x.among(np.sort(rng.permutation(len(x.state))[:MOST_KEPT]))
-            for x in logs.given
-        ]
+        kept = [x.among(np.sort(rng.permutation(len(x.state))[:MOST_KEPT])) for x in logs.given]
         self = cls(spec, policy, logs.cells, logs.is_number, kept, *settings)
         self.fitted_on, self.episodes = float(kept[0].count.sum()), episodes
         self._compact()

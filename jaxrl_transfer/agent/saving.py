@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_transfer.core.simulator import Simulation
 from jaxrl_transfer import compat
 from jaxrl_transfer.agent.masks import Masks
 from jaxrl_transfer.agent.open_episodes import Episode, EpisodeId
@@ -17,6 +16,7 @@ from jaxrl_transfer.core import catalog, files, settings, storage
 from jaxrl_transfer.core.data import SPEC_ARRAYS, Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
 from jaxrl_transfer.core.protocols import Learner
+from jaxrl_transfer.core.simulator import Simulation
 from jaxrl_transfer.core.space import Space
 
 _EPISODE_LISTS = ("states", "actions", "rewards")

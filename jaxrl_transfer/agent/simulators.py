@@ -46,7 +46,10 @@ def simulation_for(simulator: Any, spec: Spec, states: Space, actions: Space) ->
         raise UserError(f"simulator must be a Simulator(make, ranges), not {simulator!r}.")
     if states.is_finite:
         raise UserError("A simulator needs states that are vectors. Give a log of it, from record.")
-    given, ranges = Given(simulator, spec.horizon, states, actions), checked_ranges(simulator.ranges)
+    given, ranges = (
+        Given(simulator, spec.horizon, states, actions),
+        checked_ranges(simulator.ranges),
+    )
     points = np.random.default_rng(0).uniform(-1, 1, (TRIES, len(ranges)))
     failure = None
     for unit in [0 * points[0], *points]:
@@ -167,7 +170,9 @@ def _check_host(env: Any, another: Any, given: Given) -> None:
     try:
         code = _coded(given.states, obs)
     except UserError:
-        raise _mismatch("observations", f"such as {obs!r}", f"{given.states.width} numbers") from None
+        raise _mismatch(
+            "observations", f"such as {obs!r}", f"{given.states.width} numbers"
+        ) from None
     if given.simulator.set_obs:
         given.simulator.set_obs(env, code.astype(float).reshape(_shape(given.states)))
     action = actions.decode(0 if actions.is_finite else np.mean(actions.bounds, 0))  # type: ignore[arg-type]
@@ -205,7 +210,9 @@ def _forgiven() -> Iterator[None]:
 
 def _warn(error: Exception) -> None:
     """By its type alone, so that Python shows it once."""
-    warnings.warn(f"The simulator raised {type(error).__name__}. Such steps are left out.", stacklevel=1)
+    warnings.warn(
+        f"The simulator raised {type(error).__name__}. Such steps are left out.", stacklevel=1
+    )
 
 
 def _close(copies: list[Any]) -> None:

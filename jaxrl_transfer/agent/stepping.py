@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_transfer.core.simulator import Simulation
-from jaxrl_transfer.core.progress import progress
 from jaxrl_transfer.core import stages, storage
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.progress import progress
 from jaxrl_transfer.core.protocols import Learner
 from jaxrl_transfer.core.runtime import in_32_bits, jitted
+from jaxrl_transfer.core.simulator import Simulation
 from jaxrl_transfer.loop import growth
 from jaxrl_transfer.loop.rollout import Stream, learner_key, policy_table, stream_key
 from jaxrl_transfer.loop.run import all_finite, check_actions

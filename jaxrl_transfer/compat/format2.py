@@ -52,7 +52,9 @@ def _residual_state(arrays: Arrays) -> StoredState:
     if (features := arrays.get(".spec.features")) is not None:  # it held coordinates, not states
         tree = scipy.spatial.KDTree(features.reshape(len(features), -1))
         rows |= {x: tree.query(rows[x])[1].astype(np.int32) for x in ("obs", "next_obs")}
-    kept = {key: x for key, x in arrays.items() if key.startswith((".spec", ".episodes", ".samples"))}
+    kept = {
+        key: x for key, x in arrays.items() if key.startswith((".spec", ".episodes", ".samples"))
+    }
     return StoredState(kept, Transitions(step=None, **rows))
 
 

@@ -46,7 +46,9 @@ class Spec(PyTree):
 
     def __post_init__(self) -> None:
         if isinstance(self.action_bounds, tuple | list):
-            bounds = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in self.action_bounds))
+            bounds = jnp.broadcast_arrays(
+                *(jnp.asarray(x, jnp.float32) for x in self.action_bounds)
+            )
             object.__setattr__(self, "action_bounds", jnp.stack(bounds))
 
     @classmethod

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_transfer.core.simulator import Simulation
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError, unknown
 from jaxrl_transfer.core.pytree import PyTree
+from jaxrl_transfer.core.simulator import Simulation
 
 Policy = Callable[[Array, Array], Array]
 """An action from an observation and the step, which counts from 0."""

@@ -111,7 +111,9 @@ def record(
 
     if not (policy is None or callable(policy) or isinstance(policy, Agent)):
         raise UserError(f"policy must be a function of the observation, not {policy!r}.")
-    horizon = _checked_horizon(env, horizon or (policy.spec.horizon if isinstance(policy, Agent) else None))
+    horizon = _checked_horizon(
+        env, horizon or (policy.spec.horizon if isinstance(policy, Agent) else None)
+    )
     states, actions = state_space(env.observation_space), action_space(env.action_space, None)
     env.action_space.seed(whole(seed, "seed", 0))
 

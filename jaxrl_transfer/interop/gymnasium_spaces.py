@@ -45,9 +45,7 @@ def action_space(space: Any, levels: int | None, count: int | None = None) -> Sp
         return Space.grid(space.low, space.high, levels, dtype.name)
     found = _converted(space, bits_are_numbers=False)
     if not found or not found.is_finite:
-        raise UserError(
-            f"Learners need discrete actions, or a Box, not {space}."
-        )
+        raise UserError(f"Learners need discrete actions, or a Box, not {space}.")
     if levels is not None:
         raise UserError(f"action_levels is for continuous actions, and these are {space}.")
     return found

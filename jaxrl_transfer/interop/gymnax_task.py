@@ -1,7 +1,5 @@
 """Tasks made of a gymnax environment, run inside the jitted loop."""
 
-import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_transfer.envs.gymnax_env import GymnaxEnv, bounds_of, cannot_run, derived, is_bare, numbers_of, registered
 from jaxrl_transfer.core import settings
-from jaxrl_transfer.core.data import Spec, stack
-from jaxrl_transfer.core.errors import UserError, missing_extra, unknown
-from jaxrl_transfer.core.protocols import Env, FixedTask, Task
-from jaxrl_transfer.core.pytree import setting, static
+from jaxrl_transfer.core.data import stack
+from jaxrl_transfer.core.errors import UserError, unknown
+from jaxrl_transfer.core.protocols import FixedTask, Task
+from jaxrl_transfer.core.pytree import setting
 from jaxrl_transfer.core.runtime import in_32_bits
 from jaxrl_transfer.core.space import Space
+from jaxrl_transfer.envs.gymnax_env import (
+    GymnaxEnv,
+    bounds_of,
+    cannot_run,
+    derived,
+    is_bare,
+    numbers_of,
+    registered,
+)
 from jaxrl_transfer.loop.rollout import random_actions, rollout
 
 
@@ -86,5 +92,3 @@ def _like(default: Any, value: Any, key: str) -> Any:
         hint = tuple[(hint,) * size]  # type: ignore[misc]
     value = settings.checked(value, hint, key)
     return np.array(value) if default.ndim else value
-
-

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxrl_transfer.core.data import Transitions
 from jaxrl_transfer.core.errors import UserError
-from jaxrl_transfer.core.protocols import Env, Learner, Source, Task
+from jaxrl_transfer.core.protocols import Env, Source, Task
 from jaxrl_transfer.core.pytree import setting, static
 from jaxrl_transfer.core.simulator import Ranges, Simulation, checked_ranges
 from jaxrl_transfer.loop.learner_source import LearnerSource
@@ -90,8 +90,12 @@ class SimulatorSource(Source):
             LearnerSource(self.learner, self.episodes).validate()
 
     def load(self, task: Task) -> Source:
-        logs = LearnerSource(self.learner, self.episodes) if self.learner else Uniform(self.episodes)
-        return Simulated(checked_ranges(self.ranges or {}), logs.load(task) if self.episodes else None)
+        logs = (
+            LearnerSource(self.learner, self.episodes) if self.learner else Uniform(self.episodes)
+        )
+        return Simulated(
+            checked_ranges(self.ranges or {}), logs.load(task) if self.episodes else None
+        )
 
 
 class Simulated(Source):

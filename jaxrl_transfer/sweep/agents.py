@@ -4,7 +4,6 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from jaxrl_transfer.core.simulator import checked_ranges
 from jaxrl_transfer.agent.agent import Agent
 from jaxrl_transfer.agent.saving import absent, stored_learner
 from jaxrl_transfer.compat import format1
@@ -12,6 +11,7 @@ from jaxrl_transfer.core import catalog, storage
 from jaxrl_transfer.core.data import Spec, Transitions
 from jaxrl_transfer.core.errors import UserError, unknown
 from jaxrl_transfer.core.protocols import Learner, Task
+from jaxrl_transfer.core.simulator import checked_ranges
 from jaxrl_transfer.report.folder import STORE
 from jaxrl_transfer.report.results import Results
 from jaxrl_transfer.sweep.config import coordinate

@@ -131,7 +131,8 @@ class Baseline(PyTree):
 
     def _step(self, rows: Rows, reached: Array) -> Array:
         change = standard(self.units.change, reached - rows.obs)
-        return jnp.c_[standard(self.units.obs, reached), change, rows.action, rows.context]
+        action = rows.action if self.is_discrete else jnp.c_[rows.action, rows.action**2]
+        return jnp.c_[standard(self.units.obs, reached), change, action, rows.context]
 
     @property
     def _dynamics(self) -> MLP:

@@ -77,13 +77,8 @@ class Floor(PyTree):
     @property
     def recommended(self) -> Array:
         """The newest slot whose mean reaches the hopes of all before it."""
-        each, hopes = self.candidates, self.hopes
-        # One episode from a lucky start must not bar a plan that has had none.
-        is_once = (each.episodes == 1).at[RULE].set(False)
-        modest = jnp.where(is_once, jnp.minimum(hopes, each.promise), hopes)
-        bars = jnp.where(each.episodes[:, None] > 0, hopes, modest)
-        bar = bars.max(1, where=jnp.tri(SLOTS, k=-1, dtype=bool), initial=-jnp.inf)
-        return NEWEST - (each.exists & (self.means >= bar))[::-1].argmax()
+        bars = jnp.where(jnp.tri(SLOTS, k=-1, dtype=bool), self.hopes, -jnp.inf).max(1)
+        return NEWEST - (self.candidates.exists & (self.means >= bars))[::-1].argmax()
 
     @property
     def playing(self) -> Array:
@@ -110,15 +105,13 @@ class Floor(PyTree):
         plans = self.plans + (counts & (slot != RULE)) * jnp.array([1, fair])
         return self.replace(candidates=each, plans=plans)
 
-    def with_plan(self, actor: Actor, promises: Array) -> Self:
-        """Args:
-        promises: Of the rule, the plan that was the newest, and this one, all in one world.
-        """
+    def with_plan(self, actor: Actor, rule_promise: Array, promise: Array) -> Self:
+        """In place of the last if that was never played, or else of the least hopeful plan."""
         each, slots = self.candidates, jnp.arange(SLOTS)
-        each = each._replace(promise=each.promise.at[jnp.array([RULE, NEWEST])].set(promises[:2]))
+        each = each._replace(promise=each.promise.at[RULE].set(rule_promise))
         worth = jnp.where(slots == self.recommended, jnp.inf, self.hopes)
         dropped = 1 + jnp.where(each.episodes > 0, worth, -jnp.inf)[1:].argmin()
         dropped = jnp.where(each.episodes[NEWEST] > 0, dropped, NEWEST)
         order = jnp.minimum(slots + (slots >= dropped), NEWEST)
-        new = Candidate.of(actor, True, promises[2])
+        new = Candidate.of(actor, True, promise)
         return self.replace(candidates=jax.tree.map(lambda x, y: x[order].at[-1].set(y), each, new))

@@ -42,7 +42,13 @@ class Residual(Learner):
     takes_continuous_actions: ClassVar[bool] = True
     runs_in_stages: ClassVar[bool] = True
     cache: ClassVar[tuple[str, ...]] = (
-        ".has_new_logs", ".error", ".model", ".untrained", ".critic", ".value_unit", ".floor"
+        ".has_new_logs",
+        ".error",
+        ".model",
+        ".untrained",
+        ".critic",
+        ".value_unit",
+        ".floor",
     )
 
     transfer: Literal["residual", "fitted", "randomised", "nominal", "pooled", "none", "source"] = (
@@ -58,7 +64,7 @@ class Residual(Learner):
         None, doc="For planning. By default 1 - 1 / horizon, and 0.99 at most.", least=0, below=1
     )
     rounds: int | None = setting(
-        None, doc="Of planning, 2,048 simulated steps each. Default: 4 H, in 40 to 150.", least=1
+        None, doc="Of planning, 2,048 simulated steps each. Default: 4 H, in 40 to 120.", least=1
     )
     caution: float = setting(
         0.5, doc="How soon an imagined episode halts where the model is in doubt.", least=0
@@ -172,7 +178,9 @@ class Residual(Learner):
         if self.transfer == "source" and not len(sources.weight):
             raise UserError('transfer = "source" needs source data, and this run has none.')
         if self.transfer in SIMULATOR_ARMS and self._simulation is None:
-            raise UserError(f'transfer = "{self.transfer}" needs a simulator, and this run has none.')
+            raise UserError(
+                f'transfer = "{self.transfer}" needs a simulator, and this run has none.'
+            )
 
     @property
     def _heeds_target(self) -> bool:
@@ -190,7 +198,7 @@ class Residual(Learner):
         return sampling.uniforms(key, ())(1) * (trials + state.samples + h) < trials
 
     def _rounds(self, spec: Spec) -> Any:
-        return min(max(4 * spec.horizon, 40), 150) if self.rounds is None else self.rounds
+        return min(max(4 * spec.horizon, 40), tuning.ROUNDS) if self.rounds is None else self.rounds
 
     def _model_steps(self, spec: Spec, share: Any) -> Array:
         return _whole(share * tuning.MODEL_STEPS * self._rounds(spec))
@@ -209,7 +217,9 @@ class Residual(Learner):
         store_key, learn_key, *_ = _split(key)
         state, news = state.with_real(store_key, episode, self._playing(state))
         if self.transfer == "source":
-            return stages.branch(state.has_new_logs, lambda: self._started(key, state), lambda: state)
+            return stages.branch(
+                state.has_new_logs, lambda: self._started(key, state), lambda: state
+            )
         return self._refitted(learn_key, state, jnp.maximum(news, tuning.LEAST_EFFORT))
 
     def _started(self, key: Array, state: ResidualState) -> ResidualState:
@@ -240,7 +250,9 @@ class Residual(Learner):
             return state
         refit: Any = tuning.LEAST_EFFORT
         if simulation is not None:
-            state = self._surveyed(survey_key, state.identified(context_key), tuning.SURVEY_SPREAD, *SURVEY)
+            state = self._surveyed(
+                survey_key, state.identified(context_key), tuning.SURVEY_SPREAD, *SURVEY
+            )
         elif state.memory.logs is None:  # the real rows are all that it has
             state, refit = state.in_units_of_its_rows(), effort
         stages.tell("Fitting the model")
@@ -261,16 +273,16 @@ class Residual(Learner):
             lambda: self._planned(plan_key, state, world, effort),
         )
 
-    def _surveyed(self, key: Array, state: ResidualState, spread: float, lanes: int, steps: int) -> ResidualState:
+    def _surveyed(
+        self, key: Array, state: ResidualState, spread: float, lanes: int, steps: int
+    ) -> ResidualState:
         """With more rows of any simulator, from the newest plan, around the fitted parameters."""
         if self._simulation is None:
             return state
         stages.tell("Running the simulator")
         world = Simulated(state.spec, state.model, self._simulation, spread)
         unit = world.parameters(key, lanes)
-        # Half of the lanes hold their noise for a while, which takes them further.
-        hold = 2 ** (np.arange(len(unit)) % 8 - 3).clip(0)
-        rows = play(key, world, state.newest_actor(), world.opened(key, unit), steps, 1.0, hold)[1]
+        rows = play(key, world, state.newest_actor(), world.opened(key, unit), steps, 1.0)[1]
         return state.with_simulated(key, rows, unit)
 
     def _world(self, state: ResidualState, spread: float) -> World:
@@ -283,9 +295,13 @@ class Residual(Learner):
         return state.imagined(self._discount(state.spec), self.caution)
 
     def _discount(self, spec: Spec) -> Any:
-        return min(1 - 1 / spec.horizon, tuning.DISCOUNT) if self.discount is None else self.discount
+        return (
+            min(1 - 1 / spec.horizon, tuning.DISCOUNT) if self.discount is None else self.discount
+        )
 
-    def _planned(self, key: Array, state: ResidualState, world: World, effort: Any) -> ResidualState:
+    def _planned(
+        self, key: Array, state: ResidualState, world: World, effort: Any
+    ) -> ResidualState:
         spec, rates = state.spec, (self.learning_rate, self.exploration)
         ppo = PPO(spec, self._discount(spec), *rates, state.typical_reward())
         rounds = _whole(effort * self._rounds(spec))

@@ -91,7 +91,9 @@ class Model(PyTree):
                 return jnp.log1p(misses**2 / tuning.TAILS).sum()
 
             def best(candidates: Array) -> Array:
-                return candidates[jnp.argsort(jax.lax.map(lambda x: surprise(x, noise), candidates))]
+                return candidates[
+                    jnp.argsort(jax.lax.map(lambda x: surprise(x, noise), candidates))
+                ]
 
             def generation(number: Array, moments: tuple[Array, Array]) -> tuple[Array, Array]:
                 normal = sampling.normal(sampling.uniforms(key, (CANDIDATES, size))(number))
@@ -129,7 +131,9 @@ class Model(PyTree):
             precision = (jnp.exp(motion.log_noise) + tuning.NOISE_FLOOR) ** -2
             precision *= counted.sum(0) / jnp.maximum((counted * precision).sum(0), 1e-9)
             features = self._motion_features(motion, real)
-            weights = correction.fit(features, jnp.where(counted > 0, errors, 0), counted * precision)
+            weights = correction.fit(
+                features, jnp.where(counted > 0, errors, 0), counted * precision
+            )
 
             predicted = baseline.moved(real.obs, change + features.times(weights))
             reached = jnp.where(real.terminated[:, None], predicted, real.next_obs)
@@ -158,14 +162,19 @@ class Model(PyTree):
             rows, goes_on = simulated, simulated.weight * ~simulated.terminated
             change = baseline.motion(network, rows.obs, rows.context).change(rows.action)
             reward = baseline.judged(rows, baseline.moved(rows.obs, change))[1][:, 0]
-            usual = _rms(baseline.change(rows) - change, goes_on), _rms(rows.reward - reward, goes_on)
+            usual = (
+                _rms(baseline.change(rows) - change, goes_on),
+                _rms(rows.reward - reward, goes_on),
+            )
             return jnp.stack([*found]), jnp.stack(usual)
 
         found, usual = (x.mean(0) for x in self.each(sizes))
         floor = tuning.NOISE_FLOOR * jnp.array([1, jnp.sqrt(baseline.units.reward.variance[0])])
         is_clear = found > jnp.maximum(tuning.CLEAR * usual, floor)
         import os
-        if os.environ.get("DBG"): jax.debug.print("found {} usual {} floor {}", found, usual, floor)
+
+        if os.environ.get("DBG"):
+            jax.debug.print("found {} usual {} floor {}", found, usual, floor)
         return is_clear[0], is_clear[1]
 
     def _thinned(self, rows: Rows) -> Array:

@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.stages import repeat, stage
-from jaxrl_transfer.learners.residual import tuning
 from jaxrl_transfer.learners.residual.floor import NEWEST, RULE, Floor
 from jaxrl_transfer.learners.residual.policy import PPO, Actor, Trainee
 from jaxrl_transfer.learners.residual.reservoir import Rows
@@ -33,14 +32,14 @@ def plan(
     def one_round(number: Any, carry: tuple[Trainee, Any]) -> tuple[Trainee, Any]:
         trainee, lanes = carry
         round_key = _round_key(key, number)
-        lanes, steps, cut = play(round_key, world, trainee.actor, lanes, STEPS, 1.0, tuning.hold(len(lanes.obs)))
+        lanes, steps, cut = play(round_key, world, trainee.actor, lanes, STEPS, 1.0)
         epochs = 10 if world.on_host else 5  # steps from Python are too dear to use less
         return _improve(ppo, round_key, trainee, steps, cut, epochs, number / rounds), lanes
 
     scores = repeat("Trying the policies so far", 3, score_start, jnp.zeros(3))
     first = _trainee(floor, starts, scores, critic), world.open(key, LANES)
     actor, critic, _ = repeat("Planning", rounds, one_round, first)[0]
-    return _offered(floor, actor, scores, _score(key, world, actor, 0.0)), critic
+    return _with_plan(floor, actor, scores[1], _score(key, world, actor, 0.0)), critic
 
 
 def _score(key: Array, world: World, actor: Actor, noise: Any) -> Array:
@@ -49,7 +48,7 @@ def _score(key: Array, world: World, actor: Actor, noise: Any) -> Array:
     return _mean_return(*play(key, world, actor, lanes, world.spec.horizon, noise)[1:])
 
 
-_improve, _round_key = stage()(PPO.improve), stage()(jax.random.fold_in)
+_improve, _with_plan, _round_key = map(stage(), (PPO.improve, Floor.with_plan, jax.random.fold_in))
 
 
 @stage()
@@ -74,8 +73,3 @@ def _trainee(floor: Floor, starts: Actor, scores: Array, critic: Actor) -> Train
     exists = jnp.array([True, floor[RULE].exists, floor[NEWEST].exists])
     actor = _pick(starts, jnp.where(exists, scores, -jnp.inf).argmax())
     return Trainee.of(actor.rescaled(critic.scaling), critic)
-
-
-@stage()
-def _offered(floor: Floor, actor: Actor, scores: Array, promise: Array) -> Floor:
-    return floor.with_plan(actor, jnp.append(scores[1:], promise))

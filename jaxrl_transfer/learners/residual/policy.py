@@ -109,7 +109,19 @@ class Trainee(NamedTuple):
 
     @classmethod
     def of(cls, actor: Actor, critic: Actor) -> Self:
-        return cls(actor, critic, (training.ADAM.init(actor.params), training.ADAM.init(critic.params)))
+        return cls(
+            actor, critic, (training.ADAM.init(actor.params), training.ADAM.init(critic.params))
+        )
+
+
+def advantages(errors: Array, carried: Array) -> Array:
+    """[T, N] from Bellman `errors`, and the discount on each next step, or 0 if there is none."""
+
+    def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        advantage = step[0] + tuning.TRACE * step[1] * later
+        return advantage, advantage
+
+    return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, carried), reverse=True)[1]
 
 
 class PPO(PyTree):
@@ -135,13 +147,7 @@ class PPO(PyTree):
         values, later = (critic(x).reshape(cut.shape) for x in (rows.obs, rows.next_obs))
         reward = self._rewards(rows, actor.scaling).reshape(cut.shape)
         carried = self.discount * ~steps.terminated
-        errors = steps.weight * (reward + carried * later - values)
-
-        def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-            advantage = step[0] + tuning.TRACE * step[1] * later
-            return advantage, advantage
-
-        advantage = jax.lax.scan(back, 0 * values[0], (errors, carried * ~cut), reverse=True)[1]
+        advantage = advantages(steps.weight * (reward + carried * later - values), carried * ~cut)
         labels, advantage = (advantage + values).ravel(), advantage.ravel()
         advantage = Scaling.of(advantage, rows.weight)(advantage)
         before = actor.log_chance(self.spec, rows.obs, rows.action)[0]
@@ -168,7 +174,9 @@ class PPO(PyTree):
 
         # The actor waits for a critic that knows it, or it would unlearn a good start.
         rate, data = left * self.learning_rate, (rows.obs, rows.action, before, advantage)
-        actor, first = trained(actor, moments[0], actor_loss, data, rate * jnp.minimum(20 * done, 1))
+        actor, first = trained(
+            actor, moments[0], actor_loss, data, rate * jnp.minimum(20 * done, 1)
+        )
         critic, second = trained(critic, moments[1], critic_loss, (rows.obs, labels), 2 * rate)
         return Trainee(actor, critic, (first, second))
 

@@ -78,7 +78,9 @@ class ResidualState(PyTree):
         return ResidualState(
             pools,
             spec,
-            Memory(empty(1), empty(count) if count else None, None if parameters is None else empty(1)),
+            Memory(
+                empty(1), empty(count) if count else None, None if parameters is None else empty(1)
+            ),
             jnp.int32(0),
             jnp.int32(0),
             jnp.bool_(True),
@@ -185,14 +187,18 @@ class ResidualState(PyTree):
         if self.memory.simulated is not None:
             rows = self.memory.simulated.sample().take(slice(CHECKED_ROWS))
             moves, pays = model.clear_changes(self.real_rows(), rows)
-            model = model.replace(members=model.members._replace(reward=pays * model.members.reward))
+            model = model.replace(
+                members=model.members._replace(reward=pays * model.members.reward)
+            )
         return self.replace(model=model), moves
 
     @stage()
     def imagined(self, discount: Any, caution: Any) -> Imagined:
         real = self.memory.real.sample()
         others = self.memory.simulated or self.memory.logs
-        return Imagined.of(self.spec, self.model, real, others and others.sample(), discount, caution)
+        return Imagined.of(
+            self.spec, self.model, real, others and others.sample(), discount, caution
+        )
 
     @stage()
     def typical_reward(self) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """The constants that were chosen by trial, on the tasks that the manual marks as tuning tasks."""
 
 # The model
-MODEL_STEPS = 20
+MODEL_STEPS = 25
 """Gradient steps of a network's first fit, for each planning round. A refit takes a fifth."""
 MODEL_RATE, BATCH = 3e-3, 128
 NOISE_FLOOR = 0.1
@@ -19,8 +19,14 @@ SURVEY_SPREAD = 0.15
 PLAN_SPREAD = 0.05
 """Around their fit, where the policy is trained, since the fit is no more exact."""
 
-# The policy optimiser: PPO's usual values, but for a short trace, which suits short plans
-DISCOUNT, TRACE, CLIP, ENTROPY = 0.995, 0.95, 0.2, 0.01
+# The policy optimiser
+DISCOUNT, TRACE, CLIP, ENTROPY = 0.99, 0.95, 0.2, 0.01
+"""PPO's usual values. The discount is less where the horizon is under 100 steps."""
+HOLDS = 1, 1, 1, 1, 2, 4, 8, 32
+"""The steps for which each lane in turn keeps a draw of its noise. Fresh draws cancel out, and never
+find what only a sustained action gives: a hilltop, or coming to rest."""
+ROUNDS = 120
+"""Of a full plan, unless episodes are very short."""
 FIRST_NOISE, CLONE_NOISE = 0.5, 0.2
 """The deviation of a new policy's actions, and of the logged rule's, in half-ranges."""
 FIRST_EFFORT, LEAST_EFFORT = 0.3, 0.2
@@ -33,7 +39,3 @@ ELITE = 0.2
 """The share of a log's episodes, by return, that show its rule."""
 OWN_SHARE = 0.75
 """An episode's return counts for a policy that chose at least this share of its actions."""
-import os, numpy as np
-H=[1,1,1,1,2,4,8,32]
-hold=lambda n: np.resize(H,n)
-exec(os.environ.get('TUNE',''))

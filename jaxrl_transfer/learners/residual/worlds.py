@@ -11,11 +11,12 @@ from jaxrl_transfer.core.data import Spec
 from jaxrl_transfer.core.pytree import PyTree, static
 from jaxrl_transfer.core.simulator import Simulation
 from jaxrl_transfer.core.stages import stage
+from jaxrl_transfer.learners.residual import tuning
 from jaxrl_transfer.learners.residual.model import Member, Model
 from jaxrl_transfer.learners.residual.policy import Actor, nearest_states
 from jaxrl_transfer.learners.residual.reservoir import Rows, joined, spread_evenly, task_actions
 from jaxrl_transfer.ops.device import sampling
-from jaxrl_transfer.ops.scaling import coordinates
+from jaxrl_transfer.ops.scaling import Scaling, coordinates
 
 STARTS = 1024
 """Stored states of each kind from which imagined episodes begin."""
@@ -64,7 +65,7 @@ class Imagined(World):
         limits: [2, d + 1] on the coordinates, and on the reward of a step that goes on.
         ending_limits: [2] on an ending's reward. Infinite if none was seen.
         usual_doubt: The members' disagreement that 1% of stored rows exceed.
-        halting_reward: What a halt pays: no more than going on as usual, or than the worst ending.
+        halting_reward: What a halt pays: a poor reward for ever, or the worst ending if less.
     """
 
     starts: Array
@@ -76,9 +77,14 @@ class Imagined(World):
     is_scoring: Any = False
 
     @classmethod
-    def of(cls, spec: Spec, model: Model, real: Rows, others: Rows | None, discount: Any, caution: Any) -> Self:
+    def of(
+        cls, spec: Spec, model: Model, real: Rows, others: Rows | None, discount: Any, caution: Any
+    ) -> Self:
         known = real if others is None else joined(real, others)
-        firsts, is_real = known.weight * known.first, jnp.arange(len(known.weight)) < len(real.weight)
+        firsts, is_real = (
+            known.weight * known.first,
+            jnp.arange(len(known.weight)) < len(real.weight),
+        )
         kinds = firsts, known.weight * is_real, known.weight * ~is_real
         picks = [spread_evenly(jnp.where(x.any(), x, known.weight), STARTS) for x in kinds]
         sample = known.take(jnp.concatenate(picks))
@@ -87,9 +93,9 @@ class Imagined(World):
         states += MARGIN * (states - states[::-1])
         rewards = _extent(known.reward, seen & ~known.terminated)
         endings = _extent(known.reward, known.terminated)
-        usual = jnp.average(known.reward, weights=known.weight + 1e-20) / (1 - discount)
+        usual = Scaling.of(known.reward, known.weight)
         doubt = jnp.quantile(_doubt(model, model.reached(sample)), 0.99)
-        halting = jnp.minimum(usual, endings[0])
+        halting = jnp.minimum((usual.mean - jnp.sqrt(usual.variance)) / (1 - discount), endings[0])
         # With nothing to gain or to lose, there is no reason to stay near the data.
         caution *= (rewards[0] < rewards[1]) | known.terminated.any()
         limits = jnp.c_[states, jnp.where(jnp.isfinite(rewards), rewards, 0)]
@@ -117,7 +123,9 @@ class Imagined(World):
             return rows.reward + model.added_reward(member, rows, rows.next_obs), ended
 
         reward, ended = _by_member(model, outcome, rows._replace(next_obs=reached), ending)
-        reward = jnp.clip(reward, *jnp.where(ended, self.ending_limits[:, None], self.limits[:, -1:]))
+        reward = jnp.clip(
+            reward, *jnp.where(ended, self.ending_limits[:, None], self.limits[:, -1:])
+        )
         excess = _doubt(model, every) / self.usual_doubt - 1 + (free != reached).any(1)
         halted = (halting < 2 * self.caution * excess) & ~ended & ~jnp.bool_(self.is_scoring)
         reward, ended = jnp.where(halted, self.halting_reward, reward), ended | halted
@@ -191,22 +199,24 @@ class Simulated(World):
         own = task_actions(self.spec, rows.action)
         shared = (x[:, None].repeat(len(contexts), 1) for x in (rows.obs, own))
         inputs = _keys(key, len(own)), *shared, rows.weight > 0
-        return _scan(self.on_host, step, self.opened(key, contexts).copies, inputs)[1].swapaxes(0, 1)
+        return _scan(self.on_host, step, self.opened(key, contexts).copies, inputs)[1].swapaxes(
+            0, 1
+        )
 
 
 def play(
-    key: Array, world: World, actor: Actor, lanes: Lanes, steps: int, noise: Any, hold: Any = 1
+    key: Array, world: World, actor: Actor, lanes: Lanes, steps: int, noise: Any
 ) -> tuple[Lanes, Rows, Array]:
     """The lanes after so many steps, their rows [T, N], and which of those were cut short.
 
     Args:
-        noise: Multiplies the policy's own. Each lane keeps a draw of it for `hold` steps.
+        noise: Multiplies the policy's own.
     """
-    return (_play if world.on_host else _play_compiled)(key, world, actor, lanes, steps, noise, hold)
+    return (_play if world.on_host else _play_compiled)(key, world, actor, lanes, steps, noise)
 
 
 def _play(
-    key: Array, world: World, actor: Actor, lanes: Lanes, steps: int, noise: Any, hold: Any
+    key: Array, world: World, actor: Actor, lanes: Lanes, steps: int, noise: Any
 ) -> tuple[Lanes, Rows, Array]:
     def step(lanes: Lanes, inputs: tuple[Array, Array]) -> tuple[Lanes, tuple[Rows, Array]]:
         chosen = _act(world.spec, actor, lanes.obs, inputs[1], noise)
@@ -214,7 +224,7 @@ def _play(
         after, rows, cut = world.step(inputs[0], lanes, action, own)
         return after, (rows._replace(action=drawn, first=lanes.step == 0), cut)
 
-    inputs = _luck(key, hold, (steps, len(lanes.obs), len(actor.params[1])))
+    inputs = _luck(key, (steps, len(lanes.obs), len(actor.params[1])))
     lanes, (rows, cut) = _scan(world.on_host, step, lanes, inputs)
     return lanes, _cleared(rows), cut
 
@@ -249,7 +259,8 @@ def _keys(key: Array, count: int) -> Array:
 
 
 @stage("shape")
-def _luck(key: Array, hold: Any, shape: tuple[int, int, int]) -> tuple[Array, Array]:
+def _luck(key: Array, shape: tuple[int, int, int]) -> tuple[Array, Array]:
+    hold = np.resize(tuning.HOLDS, shape[1])
     steps, lanes = jnp.arange(shape[0])[:, None], jnp.arange(shape[1])
     return _keys(key, shape[0]), sampling.uniforms(key, shape)(1)[steps // hold * hold, lanes]
 

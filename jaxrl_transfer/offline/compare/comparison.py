@@ -7,13 +7,13 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.progress import progress
 from jaxrl_transfer.logs.names import as_written
 from jaxrl_transfer.logs.roles import Columns
 from jaxrl_transfer.offline.compare.pairs import Pairs
 from jaxrl_transfer.offline.compare.regions import FALSE_ALARMS, Regions
 from jaxrl_transfer.offline.compare.sentences import sentences
 from jaxrl_transfer.offline.dataset import Dataset, read_together
-from jaxrl_transfer.core.progress import progress
 
 MATTERS = 0.2
 """A change matters from this many of its quantity's deviations."""

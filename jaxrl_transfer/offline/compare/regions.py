@@ -14,10 +14,10 @@ import pandas as pd
 from scipy import special
 
 from jaxrl_transfer.core.numbers import number
+from jaxrl_transfer.core.progress import Tell
 from jaxrl_transfer.learners.columns.features import Features
 from jaxrl_transfer.learners.columns.smoothers import Design, Regression, Rows
 from jaxrl_transfer.offline.dataset import Dataset, independent_units, whole_log
-from jaxrl_transfer.core.progress import Tell
 
 QUANTILES, MOST_LEVELS, MOST_NEXT_LEVELS = 4, 100, 30
 MOST_FINDINGS, SLIGHT = 3, 0.02

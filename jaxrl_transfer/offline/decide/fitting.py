@@ -10,6 +10,7 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from jaxrl_transfer.core.errors import UserError
+from jaxrl_transfer.core.progress import progress
 from jaxrl_transfer.core.space import Space
 from jaxrl_transfer.learners.columns.learning import Policy
 from jaxrl_transfer.logs.names import as_written
@@ -21,7 +22,6 @@ from jaxrl_transfer.offline.decide import given
 from jaxrl_transfer.offline.decide.judge import Choices, Judge
 from jaxrl_transfer.offline.decide.question import ANYWHERE, Problem, Question
 from jaxrl_transfer.offline.decide.worth import Worth, judged
-from jaxrl_transfer.core.progress import progress
 
 if TYPE_CHECKING:
     from jaxrl_transfer.agent.agent import Agent
