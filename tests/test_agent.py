@@ -226,6 +226,37 @@ def test_it_acts_while_another_thread_learns_on_one_blas_thread():
     assert Slow.blas_threads == {1}
 
 
+def test_only_learning_compiles_and_not_for_a_log_of_another_length():
+    traced = []
+
+    class Traced(type(make_learner("ucbvi"))):
+        def __getattribute__(self, name):
+            if name in ("init", "update_many", "act", "recommend"):
+                traced.append(name)
+            return super().__getattribute__(name)
+
+    def log(rows):
+        state, action, after = np.random.default_rng(rows).integers(200, size=(3, rows))
+        columns = {"state": state, "action": action % 4, "next_state": after}
+        return pd.DataFrame(columns | {"reward": 0.0, "terminated": False})
+
+    def new_agent(rows):
+        agent = Agent(Traced(), horizon=3, states=200, actions=4, logs=[log(rows)])
+        agent.observe_log(log(rows + 1))
+        agent.act(0), agent.recommend(0)
+        return agent
+
+    capacity = new_agent(70).spec.capacity
+    traced.clear()
+    agent = new_agent(90)
+    assert traced == []
+    agent.observe_log(log(2 * capacity))
+    assert agent.spec.capacity > capacity and {"act", "recommend"} <= set(traced)
+    traced.clear()
+    agent.act(0, episode="next"), agent.recommend(0)
+    assert traced == []
+
+
 def test_open_episodes_draw_their_actions_apart(tmp_path):
     agent = Agent(Recorder(), horizon=3, obs_shape=(2,), actions=2)
     shown = np.zeros(2)

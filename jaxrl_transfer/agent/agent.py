@@ -352,8 +352,8 @@ class Agent:
         """The best known action in this state at this step. It changes nothing."""
         obs, step = self._encode(state), whole(step, "step", 0, self.spec.horizon - 1)
         with self._lock:
-            action = self._stepper.recommend(obs, step, self._left(state, obs, allowed))
-        return self.actions.decode(action)
+            left = self._left(state, obs, allowed)
+        return self.actions.decode(self._stepper.recommend(obs, step, left))
 
     @property
     def learner(self) -> Learner:

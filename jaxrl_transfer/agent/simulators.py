@@ -157,7 +157,8 @@ class HostSimulation(Simulation):
 def _check_host(env: Any, another: Any, given: Given) -> None:
     if not (hasattr(env, "reset") and hasattr(env, "step")) or hasattr(env, "default_params"):
         raise UserError(
-            f"make must give a Gymnasium environment, gymnax's (env, params) or an Env, not {env!r}."
+            "make must give a Gymnasium environment, gymnax's (env, params) or an Env, "
+            f"not {env!r}."
         )
     if getattr(env, "unwrapped", env) is getattr(another, "unwrapped", another):
         raise UserError("make must give a new environment each time, and gave the same one twice.")

@@ -30,6 +30,7 @@ class Stepper:
     source_shapes: Of the rows that `init` was given, which decide the state's shapes.
     episodes: How many it has learned from.
     simulation: What the learner may run. It need not be at hand.
+    _asked: The programs that have served decisions, each with its last arguments.
     """
 
     learner: Learner
@@ -40,6 +41,7 @@ class Stepper:
     simulation: Simulation | None = None
     state: Any = None
     _table: tuple[Any, np.ndarray] | None = None
+    _asked: dict[tuple[Any, ...], tuple[Any, ...]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     @in_32_bits
@@ -52,7 +54,8 @@ class Stepper:
         simulation: Simulation | None = None,
     ) -> Self:
         check_actions(learner, spec)
-        sources = _padded(sources) if learner.runs_in_stages else sources
+        if type(learner).update_many is not Learner.update_many:  # others may draw rows by index
+            sources = _padded(sources)
         self = cls(learner, spec, jax.eval_shape(lambda rows: rows, sources), seed, 0, simulation)
         self.state, capacity = growth.start_with_room(
             lambda slots: self._call(_init)(seed, spec.replace(capacity=slots), sources),
@@ -69,20 +72,20 @@ class Stepper:
     def act(self, obs: Any, episode: int, step: int, left: np.ndarray | None) -> Any:
         """The learner's own choice if it is among those `left` [A], else the best of them."""
         when, obs = np.array([self.seed, episode, step], np.int32), self._shaped(obs)
-        action = self._existing(jitted(_act)(self.learner, self.state, obs, when))
+        action = self._existing(self._ask((_act,), self.state, obs, when))
         return action if left is None or left[action] else self._narrowed(obs, when, left, True)
 
     def recommend(self, obs: Any, step: int, left: np.ndarray | None) -> Any:
-        learner, state, spec, obs = self.learner, self.state, self.spec, self._shaped(obs)
+        state, spec, obs, table = self.state, self.spec, self._shaped(obs), self._table
         if spec.num_states is None:
-            action = self._existing(jitted(_recommend)(learner, state, obs, step))
+            action = self._existing(self._ask((_recommend,), state, obs, step))
         else:
             # A recommendation may plan, so it is made once for all states.
-            if self._table is None or self._table[0] is not state:
-                recommend_all = jitted(_recommend_all, "states", "horizon")
-                table = recommend_all(learner, state, spec.num_states, spec.horizon)
-                self._table = state, np.asarray(table)
-            action = self._existing(self._table[1][step, obs])
+            if table is None or table[0] is not state:
+                program = _recommend_all, "states", "horizon"
+                actions = self._ask(program, state, spec.num_states, spec.horizon)
+                self._table = table = state, np.asarray(actions)
+            action = self._existing(table[1][step, obs])
         if left is None or left[action]:
             return action
         return self._narrowed(obs, np.array([self.seed, 0, step], np.int32), left, False)
@@ -124,7 +127,7 @@ class Stepper:
         ]
         if all(leaf is not None for leaf in wanted):
             self.spec = self.spec.replace(allowed=mask)
-            self.state = jax.tree.unflatten(jax.tree.structure(template), wanted)
+            self._reshape(jax.tree.unflatten(jax.tree.structure(template), wanted))
 
     @property
     def _unequipped(self) -> Learner:
@@ -152,8 +155,18 @@ class Stepper:
         return obs if self.spec.num_states else obs.reshape(self.spec.obs_shape)
 
     def _narrowed(self, obs: Any, when: np.ndarray, left: np.ndarray, exploring: bool) -> int:
-        choose = jitted(_choose_among, "exploring")
-        return int(choose(self.learner, self.state, obs, when, left, exploring))
+        return int(self._ask((_choose_among, "exploring"), self.state, obs, when, left, exploring))
+
+    def _ask(self, program: tuple[Any, ...], state: Any, *arguments: Any) -> Any:
+        """`program` is a function, and the names of its static arguments."""
+        self._asked[program] = arguments
+        return jitted(*program)(self.learner, state, *arguments)
+
+    def _reshape(self, state: Any) -> None:
+        """Go on with a state of other shapes. It is compiled for here, so no decision waits."""
+        for program, arguments in list(self._asked.items()):
+            jitted(*program)(self.learner, state, *arguments)
+        self.state = state
 
     def _existing(self, action: Any) -> Any:
         if not self.spec.num_actions:
@@ -181,7 +194,7 @@ class Stepper:
         capacity = growth.grown_capacity(self.spec.capacity, int(needed))
         if capacity > self.spec.capacity:
             self.spec = self.spec.replace(capacity=capacity)
-            self.state = jax.device_put(growth.grown(self.state, self.template()))
+            self._reshape(jax.device_put(growth.grown(self.state, self.template())))
 
 
 def _init(learner: Learner, seed: Array, spec: Spec, sources: Transitions) -> tuple[Any, Array]:
