@@ -76,7 +76,7 @@ def main():
     parser.add_argument("kind", choices=list(EPISODES))
     parser.add_argument("cases", nargs="+", choices=list(CASES))
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, default=0, help="tuning starts at 1,000")
+    parser.add_argument("--first-seed", type=int, default=1, help="tuning had 0, and 1,000 on")
     parser.add_argument("--episodes", type=int)
     parser.add_argument("--transfer", default="residual")
     parser.add_argument("--noise", type=float, default=0.0, help="of the real sensors")

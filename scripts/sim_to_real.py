@@ -135,17 +135,6 @@ def scores(case, label, seed, episodes):
             key, rows = episode(learner, state, env, seed, number)
             state = call(type(learner).update)(equipped, key, state, rows)
         if number in (0, *PRESET["checkpoints"]):
-            if "DBG" in __import__("os").environ and seed >= 1000:
-                print(
-                    number,
-                    state.floor.recommended,
-                    state.floor.means,
-                    state.floor.candidates.promise,
-                    state.floor.candidates.episodes,
-                    value(learner, state, env, seed, discount),
-                    __import__("time").process_time(),
-                    flush=True,
-                )
             yield case, label, seed, number, float(value(learner, state, env, seed, discount))
 
 

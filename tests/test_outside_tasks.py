@@ -196,5 +196,5 @@ def test_gymnax_parameters_are_checked_and_tell_stored_results_apart():
     ):
         with pytest.raises(UserError, match=message):
             cartpole(**arguments)
-    with pytest.raises(UserError, match="continuous actions.*action_levels"):
+    with pytest.raises(UserError, match=r"continuous actions.*action_levels"):
         run(make_learner("rwt-dqn"), make_task("gymnax", id="Pendulum-v1", horizon=5), episodes=1)

@@ -301,7 +301,7 @@ class Space:
     def _refusal(self, element: Any, kind: str) -> str:
         if not any(self.sizes) and not self.is_named:
             shape = tuple(self.form["shape"]) if "shape" in (self.form or {}) else (self.width,)
-            return f"{'An' if kind == 'action' else 'A'} {kind} must be finite numbers of shape {shape}, not {element!r}."
+            return f"Each {kind} must be finite numbers of shape {shape}, not {element!r}."
         refusal = f"{element!r} is not one of the agent's {kind}s"
         if self.is_named:
             return f"{refusal}, which have the columns {', '.join(self.names[:40])}."

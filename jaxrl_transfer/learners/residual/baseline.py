@@ -90,7 +90,7 @@ class Baseline(PyTree):
         return obs + self.units.change.mean + self.units.change.unit * change
 
     def judged(self, rows: Rows, reached: Array) -> tuple[Array, Array]:
-        """The log odds [N] that a step to `reached` ends, and its reward [N, 2] if not and if so."""
+        """Log odds [N] that a step to `reached` ends, and its reward [N, 2] if not and if so."""
         outputs: Any = self._judge.apply(self.judge, self._step(rows, reached))
         reward = self.units.reward
         return _odds(outputs), reward.mean + jnp.sqrt(reward.variance) * outputs[:, 1:]

@@ -20,8 +20,8 @@ from jaxrl_transfer.ops.ridge import least_noise
 
 MOST_CROSSED = 8
 """With more actions than this, none is given another's effect."""
-PASSES = 3
-"""Of reweighting the rows, and within each of MacKay's updates."""
+PASSES, UPDATES = 10, 2
+"""Of reweighting the rows, which sheds an outlier by degrees, and MacKay's updates within each."""
 
 
 class Features(NamedTuple):
@@ -43,7 +43,7 @@ class Features(NamedTuple):
 
 
 def motion_features(motion: Motion, state: Array, action: Array, bumps: Array) -> Features:
-    count, actions, size = motion.effects.shape
+    count, actions, _ = motion.effects.shape
     hints = [motion.drift[:, None], action[:, :, None] * motion.effects]
     if 1 < actions <= MOST_CROSSED:
         taker, giver = np.nonzero(~np.eye(actions, dtype=bool))
@@ -89,14 +89,18 @@ def _robust_ridge(
     x: Array, y: Array, weight: Array, groups: np.ndarray, is_hint: np.ndarray
 ) -> Array:
     rows = weight.sum()
-    size = (weight * y**2).sum() / jnp.maximum(rows, 1) + 1e-8
-    # Where groups explain a few rows equally well, the hints win: their guess counts as a
-    # coefficient, and any other's hardly at all.
-    guess = jnp.where(is_hint, jnp.minimum(size, 1), size / 100)
     belief = np.where(is_hint, 1.0, 0.01)
+
+    def guesses(trust: Array) -> tuple[Array, Array]:
+        """The labels' mean square, which no outlier should set, and from it each group's prior."""
+        size = (weight * trust * y**2).sum() / jnp.maximum(rows, 1) + 1e-8
+        # Where groups explain a few rows equally well, the hints win: their guess counts as a
+        # coefficient, and any other's hardly at all.
+        return size, jnp.where(is_hint, jnp.minimum(size, 1), size / 100)
 
     def reweighted(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         *start, trust = carry
+        size, guess = guesses(trust)
         weighted = x.T * weight * trust
         moment, sums = matmul(weighted, x), matmul(weighted, y)
 
@@ -111,9 +115,10 @@ def _robust_ridge(
             noise = updated_variances(left, spare, size / 100, 1) + 1e-5 * size
             return updated_variances(*found.evidence(groups), guess, belief), noise, found.mean
 
-        priors, noise, mean = jax.lax.fori_loop(0, PASSES, updated, tuple(start))
+        priors, noise, mean = jax.lax.fori_loop(0, UPDATES, updated, tuple(start))
         trust = (tuning.TAILS + 1) / (tuning.TAILS + (y - matmul(x, mean)) ** 2 / noise)
         return priors, noise, mean, trust
 
+    size, guess = guesses(jnp.ones_like(y))
     start = guess, size / 10, jnp.zeros(x.shape[1]), jnp.ones_like(y)
     return jax.lax.fori_loop(0, PASSES, reweighted, start)[2]

@@ -54,7 +54,7 @@ class Residual(Learner):
     transfer: Literal["residual", "fitted", "randomised", "nominal", "pooled", "none", "source"] = (
         setting(
             "residual",
-            doc="Fit and correct. With a simulator: only fit it, randomise it, or take it as it is. "
+            doc="Fit and correct. With a simulator: only fit it, randomise it, or leave it. "
             "With logs alone: pool all rows, ignore the sources, or ignore the target.",
             static=True,
         )

@@ -171,10 +171,6 @@ class Model(PyTree):
         found, usual = (x.mean(0) for x in self.each(sizes))
         floor = tuning.NOISE_FLOOR * jnp.array([1, jnp.sqrt(baseline.units.reward.variance[0])])
         is_clear = found > jnp.maximum(tuning.CLEAR * usual, floor)
-        import os
-
-        if os.environ.get("DBG"):
-            jax.debug.print("found {} usual {} floor {}", found, usual, floor)
         return is_clear[0], is_clear[1]
 
     def _thinned(self, rows: Rows) -> Array:

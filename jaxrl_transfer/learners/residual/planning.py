@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxrl_transfer.core.data import stack
 from jaxrl_transfer.core.stages import repeat, stage
+from jaxrl_transfer.learners.residual import tuning
 from jaxrl_transfer.learners.residual.floor import NEWEST, RULE, Floor
 from jaxrl_transfer.learners.residual.policy import PPO, Actor, Trainee
 from jaxrl_transfer.learners.residual.reservoir import Rows
@@ -15,6 +16,7 @@ from jaxrl_transfer.learners.residual.worlds import World, play
 
 LANES, STEPS = 32, 64
 SCORING_LANES = 8
+"""Where Python steps them. Elsewhere, a score has as many as a round."""
 
 
 def plan(
@@ -44,7 +46,7 @@ def plan(
 
 def _score(key: Array, world: World, actor: Actor, noise: Any) -> Array:
     world = world.for_scoring()
-    lanes = world.open(key, SCORING_LANES)
+    lanes = world.open(key, SCORING_LANES if world.on_host else LANES)
     return _mean_return(*play(key, world, actor, lanes, world.spec.horizon, noise)[1:])
 
 
@@ -72,4 +74,7 @@ def _pick(actors: Actor, index: Any) -> Actor:
 def _trainee(floor: Floor, starts: Actor, scores: Array, critic: Actor) -> Trainee:
     exists = jnp.array([True, floor[RULE].exists, floor[NEWEST].exists])
     actor = _pick(starts, jnp.where(exists, scores, -jnp.inf).argmax())
+    # The last plan ended sure of itself, in a world that has changed since.
+    network, log_noise = actor.params
+    actor = actor.replace(params=(network, log_noise.clip(jnp.log(tuning.LEAST_NOISE))))
     return Trainee.of(actor.rescaled(critic.scaling), critic)

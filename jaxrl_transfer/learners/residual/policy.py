@@ -89,7 +89,7 @@ class Actor(PyTree):
         # The other episodes count a little, for the states that the best never reach.
         weight = log.weight * jnp.where(log.earned >= least, 1, 0.05)
         network, log_noise = training.fitted(key, loss, self.params, log, weight, steps)
-        params = network, jnp.full_like(log_noise, jnp.log(tuning.CLONE_NOISE))
+        params = network, jnp.full_like(log_noise, jnp.log(tuning.LEAST_NOISE))
         return self.replace(params=params), returns.mean(where=returns >= least)
 
 

@@ -107,7 +107,7 @@ class Reservoir(PyTree):
         return type(self)(joined(self.rows, rows).take(order), priority[order])
 
     def sample(self) -> Rows:
-        """[C] Each weight is the number of visits, among all those seen, that its row stands for."""
+        """[C] Each weight is the number of visits, of all those seen, that its row stands for."""
         rows = self.rows.take(slice(-1))
         stands_for = jnp.maximum(self.priority[-1] / _importance(rows), 1)
         return rows._replace(weight=rows.weight * stands_for)

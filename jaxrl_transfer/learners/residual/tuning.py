@@ -23,12 +23,12 @@ PLAN_SPREAD = 0.05
 DISCOUNT, TRACE, CLIP, ENTROPY = 0.99, 0.95, 0.2, 0.01
 """PPO's usual values. The discount is less where the horizon is under 100 steps."""
 HOLDS = 1, 1, 1, 1, 2, 4, 8, 32
-"""The steps for which each lane in turn keeps a draw of its noise. Fresh draws cancel out, and never
-find what only a sustained action gives: a hilltop, or coming to rest."""
+"""The steps for which each lane in turn keeps a draw of its noise. Fresh draws cancel out, and
+never find what only a sustained action gives: a hilltop, or coming to rest."""
 ROUNDS = 120
 """Of a full plan, unless episodes are very short."""
-FIRST_NOISE, CLONE_NOISE = 0.5, 0.2
-"""The deviation of a new policy's actions, and of the logged rule's, in half-ranges."""
+FIRST_NOISE, LEAST_NOISE = 0.5, 0.15
+"""A new policy's deviation of actions, and the least that any plan starts with, in half-ranges."""
 FIRST_EFFORT, LEAST_EFFORT = 0.3, 0.2
 """Shares of `rounds`: before any real step, and the least that real episode e's 1 / e falls to."""
 

@@ -64,7 +64,7 @@ class Imagined(World):
         starts: [3 STARTS, d] first states, then any of the real system's, then any of the sources'.
         limits: [2, d + 1] on the coordinates, and on the reward of a step that goes on.
         ending_limits: [2] on an ending's reward. Infinite if none was seen.
-        usual_doubt: The members' disagreement that 1% of stored rows exceed.
+        usual_doubt: The members' disagreement that 1% of stored rows exceed, if it is not tiny.
         halting_reward: What a halt pays: a poor reward for ever, or the worst ending if less.
     """
 
@@ -94,7 +94,7 @@ class Imagined(World):
         rewards = _extent(known.reward, seen & ~known.terminated)
         endings = _extent(known.reward, known.terminated)
         usual = Scaling.of(known.reward, known.weight)
-        doubt = jnp.quantile(_doubt(model, model.reached(sample)), 0.99)
+        doubt = jnp.quantile(_doubt(model, model.reached(sample)), 0.99).clip(tuning.NOISE_FLOOR)
         halting = jnp.minimum((usual.mean - jnp.sqrt(usual.variance)) / (1 - discount), endings[0])
         # With nothing to gain or to lose, there is no reason to stay near the data.
         caution *= (rewards[0] < rewards[1]) | known.terminated.any()
@@ -126,7 +126,9 @@ class Imagined(World):
         reward = jnp.clip(
             reward, *jnp.where(ended, self.ending_limits[:, None], self.limits[:, -1:])
         )
-        excess = _doubt(model, every) / self.usual_doubt - 1 + (free != reached).any(1)
+        # Running through the data's edge is a doubt too. Drifting against it is not.
+        overrun = (jnp.abs(free - reached) / model.baseline.units.change.unit).max(1)
+        excess = _doubt(model, every) / self.usual_doubt - 1 + overrun
         halted = (halting < 2 * self.caution * excess) & ~ended & ~jnp.bool_(self.is_scoring)
         reward, ended = jnp.where(halted, self.halting_reward, reward), ended | halted
         if spec.num_states:
