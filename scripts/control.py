@@ -5,6 +5,7 @@
 simulator  the ranges cover the change, and there is one real episode
 left-out   they leave the changed parameter out; `set_obs` is given, and three episodes
 log        100 logged episodes in place of the simulator, and ten real ones
+reference  what random actions, the logged rule and any expert earn in the real system
 """
 
 import argparse
@@ -12,13 +13,13 @@ import time
 
 import gymnasium
 import numpy as np
-from control_tasks import HELD_OUT, TUNING
+from control_tasks import HELD_OUT, OTHERS, TUNING
 
 import jaxrl_transfer as jt
 from jaxrl_transfer.core.runtime import cache_compiled_programs
 from jaxrl_transfer.interop.gymnasium_agent import agent_for, play, record
 
-CASES = TUNING | HELD_OUT
+CASES = TUNING | HELD_OUT | OTHERS
 EPISODES = {"simulator": 1, "left-out": 3, "log": 10}
 LOGGED, TESTS = 100, 10
 
@@ -36,15 +37,13 @@ def noisy_log(case, seed):
 
 
 def real_system(case, options, seed):
-    """With sensors whose noise is a share of each coordinate's spread, and any change of reward."""
+    """With sensors whose noise is a share of each coordinate's spread."""
     env, rng = case.make(**case.real), np.random.default_rng(seed)
     if options.noise:
         spread = record(env, None, 20).filter(regex="^state").std().to_numpy()
         env = gymnasium.wrappers.TransformObservation(
             env, lambda obs: obs + options.noise * spread * rng.normal(size=len(obs)), None
         )
-    if options.reverse_reward:
-        env = gymnasium.wrappers.TransformReward(env, lambda reward: -reward)
     return env
 
 
@@ -69,21 +68,32 @@ def run(case, options, seed):
     return values, time.process_time() - began - testing, agent.diagnostics
 
 
+def print_references(name, options):
+    case = CASES[name]
+    policies = {"random": None, "rule": case.rule and case.rule(), "expert": case.expert}
+    for label, policy in policies.items():
+        if policy or label == "random":
+            log = record(real_system(case, options, 0), policy, 5 * TESTS)
+            print(f"{name}, {label}: {log.reward.sum() / (5 * TESTS):.1f}")
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("kind", choices=list(EPISODES))
+    parser.add_argument("kind", choices=[*EPISODES, "reference"])
     parser.add_argument("cases", nargs="+", choices=list(CASES))
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=1, help="tuning had 0, and 1,000 on")
     parser.add_argument("--episodes", type=int)
     parser.add_argument("--transfer", default="residual")
     parser.add_argument("--noise", type=float, default=0.0, help="of the real sensors")
-    parser.add_argument("--reverse-reward", action="store_true", help="in the real system")
     options = parser.parse_args()
     cache_compiled_programs()
     for name in options.cases:
+        if options.kind == "reference":
+            print_references(name, options)
+            continue
         found = []
         for seed in range(options.first_seed, options.first_seed + options.seeds):
             values, seconds, diagnostics = run(CASES[name], options, seed)

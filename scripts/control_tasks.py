@@ -1,22 +1,28 @@
 """Gymnasium systems whose simulator is wrong in a known way. It needs the `physics` extra."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import gymnasium
 import numpy as np
+from control_plants import Crane, Ferry, Plant, Reactor, set_plant
 from scipy.linalg import solve_discrete_are
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`make()` is the simulator and `make(**real)` the real system. `rule()` gives a controller."""
+    """`make()` is the simulator and `make(**real)` the real system.
+
+    `rule()` gives the controller behind a log. `expert` is one that was tuned on the real system.
+    """
 
     make: Callable
     ranges: dict
     real: dict
     rule: Callable | None = None
     set_obs: Callable | None = None
+    expert: Callable | None = None
 
 
 def mujoco(name, horizon):
@@ -49,9 +55,16 @@ def classic(name, horizon):
     return make
 
 
-def lander(gravity=-10.0, continuous=False):
-    settings = {"gravity": float(gravity), "continuous": continuous}
-    return gymnasium.make("LunarLander-v3", max_episode_steps=400, **settings)
+def lander(gravity=-10.0):
+    return gymnasium.make("LunarLander-v3", max_episode_steps=400, gravity=float(gravity))
+
+
+def plant(kind: type[Plant], parameters, **tuned):
+    """From each parameter's (low, high, real value)."""
+    ranges = {name: values[:2] for name, values in parameters.items()}
+    real = {name: values[2] for name, values in parameters.items()}
+    expert = functools.partial(kind.control, **tuned)
+    return Case(kind.make, ranges, real, lambda: kind.control, set_plant, expert)
 
 
 def poles_state(obs):
@@ -132,6 +145,39 @@ TUNING = {
     "lander": Case(lander, {"gravity": (-11.9, -3)}, {"gravity": -5}, pilot),
 }
 HELD_OUT = {
+    "reactor": plant(
+        Reactor,
+        {
+            "heat_transfer": (38, 60, 42),
+            "feed_temperature": (342, 358, 354),
+            "activity": (0.85, 1.2, 1.08),
+        },
+        bias=286,
+        gain=8,
+    ),
+    "crane": plant(
+        Crane,
+        {"load_mass": (100, 700, 580), "rope_length": (1.5, 6, 4.8), "rail_slope": (-20, 20, 15)},
+        gains=(0.55, 1.3, 40, -30),
+        bias=129,
+    ),
+    "ferry": plant(
+        Ferry,
+        {
+            "turning_gain": (0.05, 0.11, 0.06),
+            "yaw_lag": (10, 35, 28),
+            "cross_current": (-0.8, 0.8, 0.55),
+        },
+        course=83.7,
+        lookahead=150,
+        gains=(3.5, 0.9),
+    ),
+}
+CRANE = HELD_OUT["crane"]
+HELD_OUT["crane-new-mark"] = dataclasses.replace(  # a change of reward that no range covers
+    CRANE, real=CRANE.real | {"mark": 4500}, expert=functools.partial(CRANE.expert, mark=4500)
+)
+OTHERS = {
     "pendulum": Case(
         classic("Pendulum-v1", 200), {"g": (5, 15), "m": (0.5, 2)}, {"g": 13, "m": 0.7}
     ),
