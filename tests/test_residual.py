@@ -50,8 +50,11 @@ def correct():
         state = state.with_baseline(KEY, 6000)
 
     @driven(print)
-    def corrected(rows):
-        return state.with_real(KEY, rows, 0)[0].with_baseline(KEY, 600).corrected(None)[0].model
+    def corrected(rows, refits=1):
+        refitted = state.with_real(KEY, rows, 0)[0]
+        for number in range(refits):
+            refitted = refitted.with_baseline(jax.random.key(number), 600)
+        return refitted.corrected(None)[0].model
 
     return corrected
 
@@ -94,7 +97,8 @@ def test_one_wild_row_bends_nothing(correct):
 def test_the_target_moves_a_goal(correct):
     places = np.resize([[0.5, 0.8], [0.98, 0.8], [1.78, 0.8]], GRID.shape)
     for rows, expected in ((log(0, 1, 1), [0, 0, 1]), (log(1000, 1, 1, 1), [0, 1, 1])):
-        assert (predictions(correct(rows), places, 1)[1][:3] > 0.4).tolist() == expected
+        model = correct(rows, refits=5)  # as if the rows came in five episodes
+        np.testing.assert_allclose(predictions(model, places, 1)[1][:3], expected, atol=0.2)
 
 
 def test_a_full_reservoir_keeps_rare_endings_and_the_right_totals():

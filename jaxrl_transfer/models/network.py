@@ -1,5 +1,6 @@
 """Flax modules as approximators, and the default one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -57,25 +58,27 @@ class MLP(nn.Module):
     offset_speed: ArrayLike = 1.0
     activation: Callable[[Array], Array] = nn.relu
     skip: bool = False
+    precision: str | None = None
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
         x, weights = inputs.T, nn.initializers.lecun_normal(in_axis=1, out_axis=0)
         # Spread by a product, a bias has a product for its slope. A CPU adds a sum one by one.
         ones = jnp.ones((1, len(inputs)))
+        dot = functools.partial(jnp.matmul, precision=self.precision)
         for index, width in enumerate(self.hidden):
             # Biases start apart, or every unit's kink would pass through the mean state.
             bias = self.param(f"bias_{index}", nn.initializers.normal(0.5), (width, 1))
             kernel = self.param(f"kernel_{index}", weights, (width, len(x)))
             if len(x) < width:  # a row of ones is then less to write than a sum
-                x = jnp.hstack([kernel, bias]) @ jnp.vstack([x, ones])
+                x = dot(jnp.hstack([kernel, bias]), jnp.vstack([x, ones]))
             else:
-                x = kernel @ x + bias @ ones
+                x = dot(kernel, x) + dot(bias, ones)
             x = self.activation(x)
         x = jnp.vstack([x, inputs.T]) if self.skip else x
         kernel = self.param("kernel_out", nn.initializers.zeros, (self.outputs, len(x)))
         offset = self.param("bias_out", nn.initializers.zeros, (self.outputs, 1))
-        return (kernel @ x + self.offset_speed * offset @ ones).T
+        return (dot(kernel, x) + dot(self.offset_speed * offset, ones)).T
 
     @nn.nowrap
     def quick_init(self, key: Array, inputs: Array) -> Any:

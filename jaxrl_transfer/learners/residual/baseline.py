@@ -112,10 +112,11 @@ class Baseline(PyTree):
         keys = jnp.stack(sampling.split(key, len(jax.tree.leaves(self.members)[0])))
         return self.replace(members=jax.lax.map(fit, (keys, self.members)))
 
-    def with_judge(self, key: Array, rows: Rows, pays: Array, steps: Any) -> Self:
+    def with_judge(self, key: Array, rows: Rows, pays: Array, trust: Array, steps: Any) -> Self:
         """Args:
         rows: With next states as a plan would predict them. A real one may give its ending away.
         pays: [N] the rows whose rewards it learns. All teach it the endings.
+        trust: The weight of those rows' endings, against 1 for the others'.
         """
 
         def loss(judge: Any, batch: tuple[Array, ...]) -> Array:
@@ -123,7 +124,7 @@ class Baseline(PyTree):
             outputs: Any = self._judge.apply(judge, step)
             misses = jnp.where(ended, *(outputs[:, 1:] - rewards).T[::-1])
             surprise = optax.sigmoid_binary_cross_entropy(_odds(outputs), ended)
-            return (surprise + pays * misses**2 / 2).mean()
+            return (jnp.where(pays, trust, 1) * surprise + pays * misses**2 / 2).mean()
 
         rewards = self.units.reward(rows.reward[:, None])
         data = self._step(rows, rows.next_obs), rows.terminated, rewards, pays
@@ -137,11 +138,11 @@ class Baseline(PyTree):
     @property
     def _dynamics(self) -> MLP:
         outputs = (2 + self.actions) * len(self.units.obs.mean)
-        return MLP(self.hidden, outputs, activation=nn.silu, skip=True)
+        return MLP(self.hidden, outputs, activation=nn.silu, skip=True, precision="highest")
 
     @property
     def _judge(self) -> MLP:
-        return MLP(self.hidden, 3, activation=nn.silu, skip=True)
+        return MLP(self.hidden, 3, activation=nn.silu, skip=True, precision="highest")
 
 
 def _odds(outputs: Array) -> Array:

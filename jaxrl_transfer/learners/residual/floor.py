@@ -76,9 +76,9 @@ class Floor(PyTree):
 
     @property
     def recommended(self) -> Array:
-        """The newest slot whose mean reaches the hopes of all before it."""
+        """The newest slot that is as hopeful as all before it."""
         bars = jnp.where(jnp.tri(SLOTS, k=-1, dtype=bool), self.hopes, -jnp.inf).max(1)
-        return NEWEST - (self.candidates.exists & (self.means >= bars))[::-1].argmax()
+        return NEWEST - (self.candidates.exists & (self.hopes >= bars))[::-1].argmax()
 
     @property
     def playing(self) -> Array:

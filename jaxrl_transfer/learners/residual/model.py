@@ -30,16 +30,19 @@ class Model(PyTree):
     """Attributes:
     members: Stacked [E], as the baseline's are.
     landmarks: [L, d] standard states of the real system, around which a correction may be local.
+    extent: [2, d] their least and greatest. Beyond it, the correction to rewards is held level.
     """
 
     baseline: Baseline
     members: Member
     landmarks: Array
+    extent: Array
 
     @classmethod
     def create(cls, baseline: Baseline, row: Rows, contexts: Array, landmarks: int) -> Self:
         """With no correction, in these `contexts` [E, C]."""
-        self = cls(baseline, None, jnp.zeros((landmarks, row.obs.shape[1])))  # type: ignore[arg-type]
+        places = (jnp.zeros((count, row.obs.shape[1])) for count in (landmarks, 2))
+        self = cls(baseline, None, *places)  # type: ignore[arg-type]
         motion = Motion(row.obs, row.action[:, :, None] * row.obs[:, None], row.obs)
         features = self._motion_features(motion, row), self._reward_features(row, row.obs)
         sizes = (sum(x.shape[1] for x in (*each.hints, *each.plain)) for each in features)
@@ -119,8 +122,12 @@ class Model(PyTree):
         """
         baseline, weight = self.baseline, self._thinned(real)
         units = baseline.units
-        landmarks = real.next_obs[spread_evenly(weight, len(self.landmarks))]
-        self = self.replace(landmarks=standard(units.obs, landmarks))
+        states = standard(units.obs, real.next_obs)
+        seen = states[spread_evenly(weight, len(weight))]
+        self = self.replace(
+            landmarks=states[spread_evenly(weight, len(self.landmarks))],
+            extent=jnp.stack([seen.min(0), seen.max(0)]),
+        )
 
         def fit(member: Member, network: Any, simulated: Array | None) -> Member:
             motion = baseline.motion(network, real.obs, member.context)
@@ -135,8 +142,11 @@ class Model(PyTree):
                 features, jnp.where(counted > 0, errors, 0), counted * precision
             )
 
-            predicted = baseline.moved(real.obs, change + features.times(weights))
-            reached = jnp.where(real.terminated[:, None], predicted, real.next_obs)
+            # A state that jumped would lend its row the leverage to bend the rewards.
+            change += features.times(weights)
+            jumped = (jnp.abs(baseline.change(real) - change) > tuning.CLEAR).any(1)
+            predicted = baseline.moved(real.obs, change)
+            reached = jnp.where((real.terminated | jumped)[:, None], predicted, real.next_obs)
             own = jnp.where(real.terminated, *self.judged(member, real, reached)[1].T[::-1])
             features = self._reward_features(real._replace(reward=own), reached)
             errors = (real.reward - own) / units.reward.unit[0]
@@ -188,7 +198,8 @@ class Model(PyTree):
         state, reward = standard(self.baseline.units.obs, reached), self.baseline.units.reward
         own = (rows.reward - reward.mean[0]) / reward.unit[0]
         ending = rows.terminated * jnp.maximum(reward.unit[1] / reward.unit[0], 1)
-        return correction.reward_features(own, ending, state, rows.action, self._bumps(state))
+        held = jnp.clip(state, *self.extent)
+        return correction.reward_features(own, ending, held, rows.action, self._bumps(state))
 
 
 def _rms(values: Array, weight: Array) -> Array:

@@ -37,7 +37,7 @@ class Actor(PyTree):
         return cls(hidden, scaling, (network, jnp.full(outputs, jnp.log(tuning.FIRST_NOISE))))
 
     def __call__(self, obs: Array) -> Array:
-        network = MLP(self.hidden, len(self.params[1]), activation=jnp.tanh)
+        network = MLP(self.hidden, len(self.params[1]), activation=jnp.tanh, precision="highest")
         return jnp.asarray(network.apply(self.params[0], standard(self.scaling, obs)))
 
     def rescaled(self, new: Scaling) -> Self:

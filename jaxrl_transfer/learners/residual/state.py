@@ -157,16 +157,19 @@ class ResidualState(PyTree):
         rows, baseline = self._baseline_rows, self.model.baseline
         is_new = self.has_new_logs | self.pools | (self.memory.simulated is not None)
         baseline = baseline.with_dynamics(dynamics_key, rows, steps * is_new)
+        baseline = baseline.replace(units=baseline.units._replace(reward=Units.of(rows).reward))
         first = jax.tree.map(lambda x: x[0], baseline.members)
         change = baseline.motion(first, rows.obs, rows.context).change(rows.action)
         rows = rows._replace(next_obs=baseline.moved(rows.obs, change))
-        pays = jnp.ones_like(rows.weight)
+        pays, trust = jnp.ones_like(rows.weight), jnp.ones(())
         if not self.pools:  # real rows teach it their endings, and the correction their rewards
             real = self.real_rows()
             real = real._replace(context=0 * real.context + self.model.members.context[0])
-            rows, pays = _blend(real, rows, 0.2), jnp.append(0 * real.weight, pays)
-        baseline = baseline.replace(units=baseline.units._replace(reward=Units.of(rows).reward))
-        baseline = baseline.with_judge(judge_key, rows, pays, steps)
+            count = (real.weight > 0).sum()
+            rows = _blend(real, rows, jnp.clip(count / (2 * REAL_ROWS), 0.2))
+            pays = jnp.append(0 * real.weight, pays)
+            trust = tuning.SOURCE_ENDINGS / (tuning.SOURCE_ENDINGS + count)
+        baseline = baseline.with_judge(judge_key, rows, pays, trust, steps)
         return self._with_baseline(baseline).replace(has_new_logs=jnp.bool_(False))
 
     @stage()
@@ -239,7 +242,7 @@ class ResidualState(PyTree):
         return self.replace(model=self.model.replace(baseline=baseline))
 
 
-def _blend(real: Rows, others: Rows, share: float) -> Rows:
+def _blend(real: Rows, others: Rows, share: Any) -> Rows:
     """Both, with this `share` of the weight on the `real` rows, however few."""
     parts = (real, share), (others, 1 - share)
     return joined(*(x._replace(weight=y * x.weight / x.weight.sum().clip(1)) for x, y in parts))

@@ -10,6 +10,8 @@ TAILS = 4.0
 """Degrees of freedom of the real steps' Student-t errors, so that one impact bends no fit."""
 NEAR = 0.1
 """Real rows this close, in deviations, count as one. A balanced system repeats one row."""
+SOURCE_ENDINGS = 100
+"""With this many real rows, the sources' word on where episodes end counts half."""
 CLEAR = 3.0
 """A change to a simulator is believed once it is this many times the networks' own error."""
 

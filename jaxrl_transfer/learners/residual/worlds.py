@@ -283,8 +283,13 @@ def _replace_failed(unit: Array, obs: Array, reward: Array, working: Array) -> A
 @stage("moves")
 def _corrected(model: Model, rows: Rows, moves: bool) -> tuple[Array, Array]:
     def correct(member: Member, network: Any, rows: Rows) -> tuple[Array, Array]:
-        added = model.change(member, network, rows)[1] if moves else 0
-        reached = rows.next_obs + model.baseline.units.change.unit * added
+        reached = rows.next_obs
+        if moves:
+            added = model.change(member, network, rows)[1]
+            reached += model.baseline.units.change.unit * added
+            # The simulator paid for where it went. Further from there, the judge knows better.
+            went, put = (model.judged(member, rows, x)[1][:, 0] for x in (rows.next_obs, reached))
+            rows = rows._replace(reward=put + (rows.reward - went) * jnp.exp(-(added**2).mean(1)))
         return reached, rows.reward + model.added_reward(member, rows, reached)
 
     return _by_member(model, correct, rows)
