@@ -65,6 +65,11 @@ def squared_distances(first: Array, second: Array) -> Array:
     return jnp.maximum(squares, 0) / first.shape[1]
 
 
+def nearness(squared_distance: Array) -> Array:
+    """A kernel in standard units, which falls to 1 / e at half a deviation."""
+    return jnp.exp(-4 * squared_distance)
+
+
 def thinned(points: Array, weight: Array) -> Array:
     """[N] weights under which a cluster of `points` [N, d] counts as one row."""
     crowd = matmul(1.0 * (squared_distances(points, points) < tuning.NEAR**2), weight)

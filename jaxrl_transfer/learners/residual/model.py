@@ -188,7 +188,7 @@ class Model(PyTree):
         return correction.thinned(points, 1.0 * (rows.weight > 0))
 
     def _bumps(self, state: Array) -> Array:
-        return jnp.exp(-4 * correction.squared_distances(state, self.landmarks))
+        return correction.nearness(correction.squared_distances(state, self.landmarks))
 
     def _motion_features(self, motion: Motion, rows: Rows) -> Features:
         state = standard(self.baseline.units.obs, rows.obs)

@@ -12,6 +12,7 @@ from jaxrl_transfer.core.pytree import PyTree, static
 from jaxrl_transfer.core.simulator import Simulation
 from jaxrl_transfer.core.stages import stage
 from jaxrl_transfer.learners.residual import tuning
+from jaxrl_transfer.learners.residual.correction import nearness
 from jaxrl_transfer.learners.residual.model import Member, Model
 from jaxrl_transfer.learners.residual.policy import Actor, nearest_states
 from jaxrl_transfer.learners.residual.reservoir import Rows, joined, spread_evenly, task_actions
@@ -289,7 +290,7 @@ def _corrected(model: Model, rows: Rows, moves: bool) -> tuple[Array, Array]:
             reached += model.baseline.units.change.unit * added
             # The simulator paid for where it went. Further from there, the judge knows better.
             went, put = (model.judged(member, rows, x)[1][:, 0] for x in (rows.next_obs, reached))
-            rows = rows._replace(reward=put + (rows.reward - went) * jnp.exp(-(added**2).mean(1)))
+            rows = rows._replace(reward=put + (rows.reward - went) * nearness((added**2).mean(1)))
         return reached, rows.reward + model.added_reward(member, rows, reached)
 
     return _by_member(model, correct, rows)
