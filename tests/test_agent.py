@@ -199,6 +199,10 @@ def test_open_episodes_get_their_own_late_rewards_across_a_save(tmp_path):
     assert (agent.episodes, agent.state.model.visits.sum()) == (203, 204)
 
 
+def blas_threads():
+    return {x["num_threads"] for x in threadpoolctl.threadpool_info() if x["user_api"] == "blas"}
+
+
 class Slow(Recorder):
     """Its update waits to be let go, as a long plan or a compile would."""
 
@@ -206,8 +210,7 @@ class Slow(Recorder):
     begun, let_go, blas_threads = threading.Event(), threading.Event(), set()
 
     def update(self, key, state, episode):
-        pools = threadpoolctl.threadpool_info()
-        self.blas_threads.update(x["num_threads"] for x in pools if x["user_api"] == "blas")
+        self.blas_threads.update(blas_threads())
         self.begun.set()
         assert self.let_go.wait(60)
         return episode
@@ -216,8 +219,13 @@ class Slow(Recorder):
 def test_it_acts_while_another_thread_learns_on_one_blas_thread():
     agent = Agent(Slow(), horizon=1, obs_shape=(1,), actions=2)
     agent.act([0.0])
-    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
-        learning = pool.submit(agent.observe, 1.0, [0.0])
+
+    def learn():
+        with threadpoolctl.threadpool_limits(2, "blas"):
+            return agent.observe(1.0, [0.0]) and blas_threads() == {2}
+
+    with ThreadPoolExecutor(1) as pool:
+        learning = pool.submit(learn)
         assert Slow.begun.wait(60)
         agent.act([1.0], episode="next"), agent.recommend([1.0])
         assert agent.episodes == 0 and not learning.done()

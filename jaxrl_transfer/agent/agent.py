@@ -99,7 +99,7 @@ class Agent:
             sources, states = _read_rows(logs, chosen, spec, states, actions, columns)
         else:
             sources = Transitions.empty(spec, (0, 0))
-        with one_blas_thread:
+        with one_blas_thread():
             stepper = Stepper.start(chosen, spec, sources, seed, simulation)
         self._hold(saving.Contents(stepper, states, actions, masks))
 
@@ -329,7 +329,7 @@ class Agent:
         )
         rows = jax.tree.map(lambda column: column[0], rows)
         first = 0 if rows.step is None else int(rows.weight[rows.step == 0].sum())
-        with self._learning, one_blas_thread:
+        with self._learning, one_blas_thread():
             self._learn()
             self.states = self._contents.states = states
             self._stepper.learn_log(rows, first or math.ceil(rows.weight.sum() / self.spec.horizon))
@@ -439,7 +439,7 @@ class Agent:
 
     def _learn(self) -> None:
         """From each episode that has ended. One whose plan is interrupted waits for the next."""
-        with self._learning, one_blas_thread:
+        with self._learning, one_blas_thread():
             while self._ended:
                 try:
                     self._stepper.learn(self._ended[0])

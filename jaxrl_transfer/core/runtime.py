@@ -1,10 +1,11 @@
 """Process-wide JAX settings that suit long loops over small arrays. Never set on import."""
 
+import contextlib
 import functools
 import importlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -14,6 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 traced_for = jax.make_user_context(None)
 """Inside `with traced_for(platform)`, only that platform's forms are traced, which saves time."""
+
+_blas_owner = threading.Lock()
 
 # XLA runs each operation of a loop as its own CPU kernel unless the loop touches fewer bytes than
 # this, in which case it compiles the whole loop as one. The option exists only in XLA_FLAGS.
@@ -114,31 +117,23 @@ def program(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _OneBlasThread:
-    """A context that threads may share. Our matrices are small, and more threads only spin."""
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Our matrices are small, and more threads only spin.
 
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-
-    @functools.cached_property
-    def _libraries(self) -> Any:
-        importlib.import_module("scipy.linalg")  # which loads the LAPACK that JAX calls
-        return importlib.import_module("threadpoolctl").ThreadpoolController()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._limit = self._libraries.limit(limits=1, user_api="blas")
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._limit.restore_original_limits()
+    The limit is the whole process's, so only the first thread to come sets it and lifts it.
+    """
+    with contextlib.ExitStack() as held:
+        if _blas_owner.acquire(blocking=False):
+            held.callback(_blas_owner.release)
+            held.enter_context(_blas_libraries().limit(limits=1, user_api="blas"))
+        yield
 
 
-one_blas_thread = _OneBlasThread()
+@functools.cache
+def _blas_libraries() -> Any:
+    importlib.import_module("scipy.linalg")  # which loads the LAPACK that JAX calls
+    return importlib.import_module("threadpoolctl").ThreadpoolController()
 
 
 def cache_compiled_programs() -> Path:

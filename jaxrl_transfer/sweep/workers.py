@@ -14,10 +14,9 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-import threadpoolctl
 
 from jaxrl_transfer.core.errors import UserError, missing_extra
-from jaxrl_transfer.core.runtime import in_32_bits, tune_cpu
+from jaxrl_transfer.core.runtime import in_32_bits, one_blas_thread, tune_cpu
 from jaxrl_transfer.sweep import jobs
 from jaxrl_transfer.sweep.program import forget_traces, program_for
 from jaxrl_transfer.sweep.tracing import Variant
@@ -100,8 +99,8 @@ class LocalWorkers:
         self.pools, self.versions = local_pools(), local_versions()
         self._devices = {p.platform: jax.local_devices(backend=p.platform) for p in self.pools}
         # Every core has a job, so the threads of the LAPACK that JAX calls would only fight them.
-        importlib.import_module("scipy.linalg")  # which loads it
-        self._lapack_limit = threadpoolctl.threadpool_limits(1, "blas")
+        self._held = contextlib.ExitStack()
+        self._held.enter_context(one_blas_thread())
 
     def threads(self, pool: Pool) -> int:
         # One more on a CPU, since a batch may be waiting for another's compile or source data.
@@ -118,7 +117,7 @@ class LocalWorkers:
         return job(self._device(variant.platform, thread), leaves, variant, *more)
 
     def close(self) -> None:
-        self._lapack_limit.restore_original_limits()
+        self._held.close()
 
     def _device(self, platform: str, thread: int) -> Any:
         return self._devices[platform][thread % len(self._devices[platform])]
