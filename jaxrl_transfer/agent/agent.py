@@ -131,7 +131,7 @@ class Agent:
             if len(lanes) > 1 or not 0 <= lane < min(lanes):
                 raise UserError(f"This state has no lane {lane}.")
             state = jax.tree.map(lambda leaf: leaf[lane], state)
-        simulation = run.source and run.source.simulation(run.environments()[1])
+        simulation = run.source.simulation(run.environments()[1]) if run.source else None
         if simulation and learner.with_simulator(simulation) is None:
             simulation = None
         template = Stepper(learner, spec, sources, seed, 0, simulation).template()
@@ -219,22 +219,15 @@ class Agent:
         obs, name = self._encode(state), _episode_id(episode)
         with self._lock:
             current = self._open.get(name) or Episode(self._next_number(), [obs])
-            if current.awaits_outcome:
-                raise UserError(
-                    f"The last act({_given(name)}) still awaits its outcome. Call observe, or "
-                    "end_episode to drop it. If decisions overlap, give each its own episode=ID."
-                )
-            if not current.is_at(obs):
-                raise UserError(
-                    f"The state {state!r} is not the one that the last step led to. "
-                    f"If a new episode has begun, call end_episode({_given(name)}) first."
-                )
+            _check_turn(current, name, state, obs)
             left = self._left(state, obs, allowed)
-            action = self._stepper.act(obs, current.number, current.step, left)
+            self._contents.begun = max(self._contents.begun, current.number)
+        action = self._stepper.act(obs, current.number, current.step, left)  # it may compile
+        with self._lock:
+            current = self._open.setdefault(name, current)
+            _check_turn(current, name, state, obs)
             current.states[-1] = obs
             current.actions.append(action)
-            self._open[name] = current
-            self._contents.begun = max(self._contents.begun, current.number)
         return self.actions.decode(action)
 
     def observe(
@@ -342,6 +335,8 @@ class Agent:
         if not self.states.is_finite:
             raise UserError("With vector states, give allowed=[actions] to each act.")
         obs, masks = self._encode(state), self._contents.masks
+        if masks.offered is None:  # compile a narrowed decision, before another thread needs one
+            self._stepper.act(obs, 0, 0, np.zeros(self.actions.size, bool))
         with self._lock:
             is_news = masks.offer(obs, self._narrowed(state, obs, allowed), self.states.size)
         if is_news:
@@ -447,6 +442,19 @@ class Agent:
                     self._ended.popleft()
                     raise
                 self._ended.popleft()
+
+
+def _check_turn(current: Episode, name: EpisodeId, state: Any, obs: Any) -> None:
+    if current.awaits_outcome:
+        raise UserError(
+            f"The last act({_given(name)}) still awaits its outcome. Call observe, or "
+            "end_episode to drop it. If decisions overlap, give each its own episode=ID."
+        )
+    if not current.is_at(obs):
+        raise UserError(
+            f"The state {state!r} is not the one that the last step led to. "
+            f"If a new episode has begun, call end_episode({_given(name)}) first."
+        )
 
 
 def _episode_id(episode: Any) -> EpisodeId:
