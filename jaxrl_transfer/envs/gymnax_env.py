@@ -147,8 +147,9 @@ def derived(env: Any, values: Mapping[str, Any], changes: Mapping[str, Any]) -> 
     return {name: value for name, value in found.items() if name not in changes}
 
 
-def bounds_of(box: Any) -> Any:
-    return [jnp.broadcast_to(jnp.float32(x), box.shape) for x in (box.low, box.high)]
+def bounds_of(box: Any) -> tuple[Array, Array]:
+    low, high = (jnp.broadcast_to(jnp.float32(x), box.shape) for x in (box.low, box.high))
+    return low, high
 
 
 def is_bare(env: Any) -> bool:

@@ -23,6 +23,11 @@ def standard(scaling: Scaling, values: Array) -> Array:
     return jnp.clip(scaling(values), -FARTHEST, FARTHEST)
 
 
+def by_ending(ended: Array, rewards: Array) -> Array:
+    """[N] from `rewards` [N, 2] of a step that goes on, and of one that ends."""
+    return jnp.where(ended, rewards[:, 1], rewards[:, 0])
+
+
 class Units(NamedTuple):
     obs: Scaling
     change: Scaling
@@ -122,7 +127,7 @@ class Baseline(PyTree):
         def loss(judge: Any, batch: tuple[Array, ...]) -> Array:
             step, ended, rewards, pays = batch
             outputs: Any = self._judge.apply(judge, step)
-            misses = jnp.where(ended, *(outputs[:, 1:] - rewards).T[::-1])
+            misses = by_ending(ended, outputs[:, 1:] - rewards)
             surprise = optax.sigmoid_binary_cross_entropy(_odds(outputs), ended)
             return (jnp.where(pays, trust, 1) * surprise + pays * misses**2 / 2).mean()
 

@@ -205,7 +205,7 @@ class Residual(Learner):
 
     def _blank(self, key: Array, spec: Spec, sources: int) -> ResidualState:
         settings = Residual(**{x.name: getattr(self, x.name) for x in fields(Residual)})
-        parameters = self._simulation and len(self._simulation.ranges)
+        parameters = len(self._simulation.ranges) if self._simulation else None
         return ResidualState.create(key, settings, spec, sources, parameters)
 
     def _init(self, key: Array, spec: Spec, sources: Transitions) -> ResidualState:

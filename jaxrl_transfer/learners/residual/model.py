@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxrl_transfer.core.pytree import PyTree
 from jaxrl_transfer.learners.residual import correction, tuning
-from jaxrl_transfer.learners.residual.baseline import Baseline, Motion, standard
+from jaxrl_transfer.learners.residual.baseline import Baseline, Motion, by_ending, standard
 from jaxrl_transfer.learners.residual.correction import Features
 from jaxrl_transfer.learners.residual.reservoir import Rows, spread_evenly
 from jaxrl_transfer.ops.device import sampling
@@ -64,7 +64,7 @@ class Model(PyTree):
 
     def reached(self, rows: Rows) -> Array:
         """[E, N, d] each member's next states."""
-        changes = self.each(lambda *member: sum(self.change(*member, rows)))
+        changes = self.each(lambda member, network: jnp.add(*self.change(member, network, rows)))
         return self.baseline.moved(rows.obs, changes)
 
     def judged(self, member: Member, rows: Rows, reached: Array) -> tuple[Array, Array]:
@@ -147,7 +147,7 @@ class Model(PyTree):
             jumped = (jnp.abs(baseline.change(real) - change) > tuning.CLEAR).any(1)
             predicted = baseline.moved(real.obs, change)
             reached = jnp.where((real.terminated | jumped)[:, None], predicted, real.next_obs)
-            own = jnp.where(real.terminated, *self.judged(member, real, reached)[1].T[::-1])
+            own = by_ending(real.terminated, self.judged(member, real, reached)[1])
             features = self._reward_features(real._replace(reward=own), reached)
             errors = (real.reward - own) / units.reward.unit[0]
             reward = correction.fit(features, errors[:, None], weight[:, None])

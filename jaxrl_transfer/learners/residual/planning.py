@@ -50,7 +50,8 @@ def _score(key: Array, world: World, actor: Actor, noise: Any) -> Array:
     return _mean_return(*play(key, world, actor, lanes, world.spec.horizon, noise)[1:])
 
 
-_improve, _with_plan, _round_key = map(stage(), (PPO.improve, Floor.with_plan, jax.random.fold_in))
+_improve, _with_plan = stage()(PPO.improve), stage()(Floor.with_plan)
+_round_key = stage()(jax.random.fold_in)
 
 
 @stage()

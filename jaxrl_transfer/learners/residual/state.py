@@ -108,7 +108,7 @@ class ResidualState(PyTree):
         return self._storing(key, "simulated", rows)
 
     @stage()
-    def with_real(self, key: Array, new: Transitions, playing: Array) -> tuple[Self, Array]:
+    def with_real(self, key: Array, new: Transitions, playing: Any) -> tuple[Self, Array]:
         """With these rows stored and their return credited, and their share of all episodes."""
         rows, spec = Rows.of(self.spec, new, self.model.members.context[0]), self.spec
         added = new.weight.sum(dtype=jnp.int32)
@@ -200,7 +200,7 @@ class ResidualState(PyTree):
         real = self.memory.real.sample()
         others = self.memory.simulated or self.memory.logs
         return Imagined.of(
-            self.spec, self.model, real, others and others.sample(), discount, caution
+            self.spec, self.model, real, others.sample() if others else None, discount, caution
         )
 
     @stage()

@@ -12,6 +12,7 @@ from jaxrl_transfer.core.pytree import PyTree, static
 from jaxrl_transfer.core.simulator import Simulation
 from jaxrl_transfer.core.stages import stage
 from jaxrl_transfer.learners.residual import tuning
+from jaxrl_transfer.learners.residual.baseline import by_ending
 from jaxrl_transfer.learners.residual.correction import nearness
 from jaxrl_transfer.learners.residual.model import Member, Model
 from jaxrl_transfer.learners.residual.policy import Actor, nearest_states
@@ -120,7 +121,7 @@ class Imagined(World):
         def outcome(member: Member, _: Any, rows: Rows, ending: Array) -> tuple[Array, Array]:
             odds, rewards = model.judged(member, rows, rows.next_obs)
             ended = (ending < jax.nn.sigmoid(odds)) & jnp.isfinite(self.ending_limits[0])
-            rows = rows._replace(reward=jnp.where(ended, *rewards.T[::-1]), terminated=ended)
+            rows = rows._replace(reward=by_ending(ended, rewards), terminated=ended)
             return rows.reward + model.added_reward(member, rows, rows.next_obs), ended
 
         reward, ended = _by_member(model, outcome, rows._replace(next_obs=reached), ending)
@@ -222,7 +223,7 @@ def _play(
     key: Array, world: World, actor: Actor, lanes: Lanes, steps: int, noise: Any
 ) -> tuple[Lanes, Rows, Array]:
     def step(lanes: Lanes, inputs: tuple[Array, Array]) -> tuple[Lanes, tuple[Rows, Array]]:
-        chosen = _act(world.spec, actor, lanes.obs, inputs[1], noise)
+        chosen: Any = _act(world.spec, actor, lanes.obs, inputs[1], noise)
         drawn, action, own = map(np.asarray, chosen) if world.on_host else chosen
         after, rows, cut = world.step(inputs[0], lanes, action, own)
         return after, (rows._replace(action=drawn, first=lanes.step == 0), cut)
