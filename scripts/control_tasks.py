@@ -177,6 +177,7 @@ CRANE = HELD_OUT["crane"]
 HELD_OUT["crane-new-mark"] = dataclasses.replace(  # a change of reward that no range covers
     CRANE, real=CRANE.real | {"mark": 4500}, expert=functools.partial(CRANE.expert, mark=4500)
 )
+# Further Gymnasium tasks to try. The manual quotes none of them.
 OTHERS = {
     "pendulum": Case(
         classic("Pendulum-v1", 200), {"g": (5, 15), "m": (0.5, 2)}, {"g": 13, "m": 0.7}

@@ -1,4 +1,4 @@
-"""The figures of docs/sim-to-real.md: the cases and arms of the preset, from logs of a noisy rule.
+"""The cases and arms of the preset `sim-to-real`, with logs of a noisy rule.
 
     python scripts/sim_to_real.py log pooled --cases cartpole car --episodes 3
     python scripts/sim_to_real.py log --cases distracted-16
