@@ -224,7 +224,8 @@ def _play(
 ) -> tuple[Lanes, Rows, Array]:
     def step(lanes: Lanes, inputs: tuple[Array, Array]) -> tuple[Lanes, tuple[Rows, Array]]:
         chosen: Any = _act(world.spec, actor, lanes.obs, inputs[1], noise)
-        drawn, action, own = map(np.asarray, chosen) if world.on_host else chosen
+        chosen = map(np.asarray, chosen) if world.on_host else chosen
+        drawn, action, own = chosen
         after, rows, cut = world.step(inputs[0], lanes, action, own)
         return after, (rows._replace(action=drawn, first=lanes.step == 0), cut)
 
