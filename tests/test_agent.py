@@ -1,6 +1,7 @@
 """`Agent`: the same learning as `run`, from Python, across saves and Gymnasium's spaces."""
 
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import threadpoolctl
 from gymnasium import spaces
 
 from jaxrl_transfer import Agent, Learner, Transitions, UserError, make_learner, make_task, run
@@ -195,6 +197,72 @@ def test_open_episodes_get_their_own_late_rewards_across_a_save(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(serve, range(200)))
     assert (agent.episodes, agent.state.model.visits.sum()) == (203, 204)
+
+
+def blas_threads():
+    return {x["num_threads"] for x in threadpoolctl.threadpool_info() if x["user_api"] == "blas"}
+
+
+class Slow(Recorder):
+    """Its update waits to be let go, as a long plan or a compile would."""
+
+    runs_in_stages = True
+    begun, let_go, blas_threads = threading.Event(), threading.Event(), set()
+
+    def update(self, key, state, episode):
+        self.blas_threads.update(blas_threads())
+        self.begun.set()
+        assert self.let_go.wait(60)
+        return episode
+
+
+def test_it_acts_while_another_thread_learns_on_one_blas_thread():
+    agent = Agent(Slow(), horizon=1, obs_shape=(1,), actions=2)
+    agent.act([0.0])
+
+    def learn():
+        with threadpoolctl.threadpool_limits(2, "blas"):
+            return agent.observe(1.0, [0.0]) and blas_threads() == {2}
+
+    with ThreadPoolExecutor(1) as pool:
+        learning = pool.submit(learn)
+        assert Slow.begun.wait(60)
+        agent.act([1.0], episode="next"), agent.recommend([1.0])
+        assert agent.episodes == 0 and not learning.done()
+        Slow.let_go.set()
+        assert learning.result() and agent.episodes == 1
+    assert Slow.blas_threads == {1}
+
+
+def test_only_learning_compiles_and_not_for_a_log_of_another_length():
+    traced = []
+
+    class Traced(type(make_learner("ucbvi"))):
+        def __getattribute__(self, name):
+            if name in ("init", "update_many", "act", "recommend"):
+                traced.append(name)
+            return super().__getattribute__(name)
+
+    def log(rows):
+        state, action, after = np.random.default_rng(rows).integers(200, size=(3, rows))
+        columns = {"state": state, "action": action % 4, "next_state": after}
+        return pd.DataFrame(columns | {"reward": 0.0, "terminated": False})
+
+    def new_agent(rows):
+        agent = Agent(Traced(), horizon=3, states=200, actions=4, logs=[log(rows)])
+        agent.observe_log(log(rows + 1))
+        agent.act(0), agent.recommend(0)
+        return agent
+
+    capacity = new_agent(70).spec.capacity
+    traced.clear()
+    agent = new_agent(90)
+    assert traced == []
+    agent.observe_log(log(2 * capacity))
+    assert agent.spec.capacity > capacity and {"act", "recommend"} <= set(traced)
+    traced.clear()
+    agent.act(0, episode="next"), agent.recommend(0)
+    assert traced == []
 
 
 def test_open_episodes_draw_their_actions_apart(tmp_path):
@@ -474,7 +542,7 @@ def test_an_environment_that_does_not_fit_is_refused():
     limited = gymnasium.wrappers.TimeLimit(gymnasium.wrappers.TimeLimit(Scripted(ONE), 3), 9)
     assert agent_for(limited, Recorder()).spec.horizon == 3
     for call, message in (
-        (lambda: agent_for(gymnasium.make("Pendulum-v1")), "action_levels"),
+        (lambda: agent_for(gymnasium.make("Pendulum-v1"), "rwt-dqn"), "action_levels"),
         (lambda: agent_for(gymnasium.make("CliffWalking-v1")), "give a horizon"),
         (lambda: agent_for(lake, horizon=101), "stops after 100 steps"),
         (lambda: agent_for(gymnasium.make_vec("FrozenLake-v1", 2)), "vector environment"),

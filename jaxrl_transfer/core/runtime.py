@@ -1,8 +1,11 @@
 """Process-wide JAX settings that suit long loops over small arrays. Never set on import."""
 
+import contextlib
 import functools
+import importlib
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,6 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 traced_for = jax.make_user_context(None)
 """Inside `with traced_for(platform)`, only that platform's forms are traced, which saves time."""
+
+_blas_owner = threading.Lock()
 
 # XLA runs each operation of a loop as its own CPU kernel unless the loop touches fewer bytes than
 # this, in which case it compiles the whole loop as one. The option exists only in XLA_FLAGS.
@@ -112,6 +117,25 @@ def program(function: Callable[..., Any]) -> Callable[..., Any]:
         return jitted(function)(*arguments)
 
     return call
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Our matrices are small, and more threads only spin.
+
+    The limit is the whole process's, so only the first thread to come sets it and lifts it.
+    """
+    with contextlib.ExitStack() as held:
+        if _blas_owner.acquire(blocking=False):
+            held.callback(_blas_owner.release)
+            held.enter_context(_blas_libraries().limit(limits=1, user_api="blas"))
+        yield
+
+
+@functools.cache
+def _blas_libraries() -> Any:
+    importlib.import_module("scipy.linalg")  # which loads the LAPACK that JAX calls
+    return importlib.import_module("threadpoolctl").ThreadpoolController()
 
 
 def cache_compiled_programs() -> Path:
