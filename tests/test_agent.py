@@ -123,13 +123,21 @@ def test_names_logs_and_a_save_in_the_middle_of_an_episode(tmp_path):
 
 
 def test_storage_grows_without_losing_a_transition():
-    edges = np.arange(1010)
-    log = pd.DataFrame({"state": edges % 100, "action": 0, "reward": 0, "next_state": edges // 100})
+    state, successor = np.nonzero(np.arange(24) < np.where(np.arange(100) < 55, 24, 20)[:, None])
+    log = pd.DataFrame({"state": state, "action": 0, "reward": 0, "next_state": successor})
     agent = Agent("ucbvi", horizon=10, states=100, actions=1, logs=[log])
     first = agent.spec.capacity
     agent.observe_episode(range(30, 41), [0] * 10, [0] * 10)
     assert agent.spec.capacity > first
-    assert agent.state.model.moves.sum((1, 2)).tolist() == [10, 1010]
+    assert agent.state.model.moves.sum((1, 2, 3)).tolist() == [10, len(log)]
+
+
+def test_the_default_learner_learns_a_large_task_with_no_log():
+    """Some empty arrays within a branch make XLA lose the type of the calls to LAPACK."""
+    agent = Agent(horizon=2, states=100, actions=2)
+    for action in (0, 1):
+        agent.observe_episode([7, 8, 9], [action, 0], [action, 0])
+    assert agent.recommend(7) == 1
 
 
 def test_a_whole_log_teaches_what_its_episodes_do():

@@ -92,9 +92,9 @@ def _prices(
     error += tuning.shared * (
         shifted * shared * (1 - visits / parts.total[1 + len(same) :]) ** 2
     ).sum(0)
-    # Sources that disagree leave a doubt, even where one of them must be right.
-    told, share = parts.reward[1 : 1 + len(same)], same / same.sum(0).clip(1e-30)
-    error += (same * (told - (share * told).sum(0)) ** 2).sum(0)
+    if len(same) > 1:  # sources that disagree leave a doubt, even where one of them must be right
+        told, share = parts.reward[1 : 1 + len(same)], same / same.sum(0).clip(1e-30)
+        error += (same * (told - (share * told).sum(0)) ** 2).sum(0)
     redrawn = (parts.lump / parts.total[0]) ** 2 * prior.effects.variance[0]
     # The longer it runs, the likelier that some pair is further off than its posterior allows.
     error *= tuning.sampling * (1 + jnp.log1p(episodes / tuning.lifetime)) ** 3
