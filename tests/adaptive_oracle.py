@@ -49,6 +49,9 @@ class Posterior:
         usual = np.minimum(self.noise, self.noise[self.visits > 0].mean())
         self.lump, shifted = 1 / (doubt / usual + (1 - noise[0] / self.noise) / tuning.most_worth)
         self.worth = np.stack([0 * source, source, 1 / (1 / shifted + 1 / source)])
+        self.for_rewards = self.worth.copy(), self.lump
+        rest = (noise[0] / self.noise) ** 2 / tuning.most_worth
+        self.worth[2], self.lump = 1 / (1 / self.worth[2] + rest), 1 / (1 / self.lump + rest)
         self.total = self.visits + self.worth + self.lump
 
         alike, _, unlike = table(mixture.outcome_evidence[0], states)
@@ -70,9 +73,9 @@ class Posterior:
         """In standard units. Its hypotheses are: new, the same, shifted."""
         target, source = self.observed
         usual, shift = self.effects[:, 0]
-        guide, lump = np.stack([usual, source, source + shift]), self.coupling * self.lump
-        before = (self.worth * guide + lump * usual) / (self.worth + lump)
-        worth = self.coupling * (self.worth + self.lump)
+        guide, (worth, lump) = np.stack([usual, source, source + shift]), self.for_rewards
+        before = (worth * guide + self.coupling * lump * usual) / (worth + self.coupling * lump)
+        worth = self.coupling * (worth + lump)
         return (weights * (self.visits * target + worth * before) / (self.visits + worth)).sum(0)
 
     def following(self, weights, values):
@@ -97,8 +100,8 @@ class Posterior:
         variance = (weights * self.noise / total).sum(0)
         variance += tuning.shared * weights[2] * kept[2] ** 2 * shared
         reuse = uses * (visits.sum(1, keepdims=True) + 1) / episodes
-        age = 1 + np.log1p(episodes / tuning.lifetime)
-        fixed = tuning.sampling * age**3 * np.log1p(reuse) ** 2 * variance
+        age = 1 + np.log1p(episodes / tuning.lifetime) ** 4
+        fixed = tuning.sampling * age * np.log1p(reuse) ** 2 * variance
         fixed += tuning.redrawn * (np.log1p(weights[0] * reuse) * kept[0]) ** 2 * self.variance[0]
         fixed, rate = optimism**2 * fixed, uses * optimism**2 / states
         share = min(prior.reward_share[0], 1)

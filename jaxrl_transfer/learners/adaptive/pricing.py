@@ -97,7 +97,7 @@ def _prices(
         error += (same * (told - (share * told).sum(0)) ** 2).sum(0)
     redrawn = (parts.lump / parts.total[0]) ** 2 * prior.effects.variance[0]
     # The longer it runs, the likelier that some pair is further off than its posterior allows.
-    error *= tuning.sampling * (1 + jnp.log1p(episodes / tuning.lifetime)) ** 3
+    error *= tuning.sampling * (1 + jnp.log1p(episodes / tuning.lifetime) ** 4)
     fixed = gaussian(1, error) + gaussian(new[0], tuning.redrawn * redrawn)
     # However much rewards vary, as where a rare loss is large, none passes the greatest.
     share = prior.reward_share[0].clip(max=1)

@@ -43,7 +43,7 @@ class Components(NamedTuple):
 
     Attributes:
         weights: Their probabilities.
-        worth, lump: The visits that the source counts for, and [P] that the usual does.
+        worth, lump: In the moves, the visits that the source counts for, and [P] the usual.
         total: Those and the target's own.
         noise: [P] the variance of one visit's label.
         reward: The posterior mean reward, in standard units.
@@ -221,8 +221,15 @@ class Mixture(PyTree):
         pull, weight = coupling * lump / (worth + coupling * lump), coupling * (worth + lump)
         surprise = rewards[0] - guide - pull * (guide[0] - guide)
         variance += pull**2 * (variance[0] - variance)
-        kept, total = weight / (weight + visits[0]), visits[0] + worth + lump
+        kept = weight / (weight + visits[0])
         reward = rewards[0] - kept * surprise
+
+        # Moves keep their cap however noisy rewards are. Else the usual could flatten all values,
+        # and then seem to fit the better for it.
+        rest = (prior.noise[0] / noise) ** 2 / self.tuning.most_worth
+        worth = worth.at[len(visits) :].divide(1 + worth[len(visits) :] * rest)
+        lump /= 1 + lump * rest
+        total = visits[0] + worth + lump
         return Components(weights, worth, lump, total, noise, reward, surprise, variance, kept)
 
     def mean(self) -> Model:

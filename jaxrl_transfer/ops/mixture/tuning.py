@@ -26,9 +26,9 @@ class Tuning(PyTree):
     # The prices of checks.
     lifetime: float = 200.0
     """Episodes that are expected to come, beyond as many as have passed."""
-    sampling: float = 0.65
+    sampling: float = 1.0
     """Weight of plain sampling error."""
-    shared: float = 2.3
+    shared: float = 2.0
     """Weight of the error in the shared shift, beside a pair's own: one check serves many."""
     redrawn: float = 8.0
     """Weight of a pair's being drawn afresh, as good as pairs may be."""
