@@ -55,14 +55,14 @@ def tiny_task() -> Any:
 
 
 def wide_task() -> Any:
-    """Random moves among too many states for dense counts, so that storage grows with the data."""
-    rng, states = np.random.default_rng(0), MOST_DENSE_STATES + 1
+    """Too many states for dense counts, and pairs with many successors, so that storage grows."""
+    rng, states, reached = np.random.default_rng(0), MOST_DENSE_STATES + 1, 12
     mdp = TabularMDP.create(
         5,
-        rng.integers(states, size=(states, 2, 4)),
-        np.full(4, 1 / 4),
+        np.arange(reached),
+        rng.dirichlet(np.full(reached, 10), (states, 2)),
         rng.random((states, 2, 1)),
-        np.full(states, 1 / states),
+        (np.arange(states) < reached) / reached,
         reward_bounds=(0, 1),
         features=rng.random((states, 2)),
     )

@@ -8,10 +8,11 @@ from bench.comparisons import print_comparisons
 from bench.interfaces import print_interfaces
 from bench.kernels import print_kernels
 from bench.launch import CAN_PIN, launch
+from bench.live_agent import print_live_agent
 from bench.scaling import print_scaling
 from bench.sizes import print_sizes
 
-PARTS = ("peers", "sizes", "kernels", "interfaces", "scaling", "gpu")
+PARTS = ("peers", "sizes", "kernels", "interfaces", "live", "scaling", "gpu")
 
 
 def main():
@@ -37,6 +38,8 @@ def main():
         print_kernels()
     if "interfaces" in parts:
         print_interfaces(options.match)
+    if "live" in parts:
+        print_live_agent()
     if "scaling" in parts:
         print_scaling()
     if "gpu" in parts and machine["has_accelerator"]:

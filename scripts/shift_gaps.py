@@ -1,4 +1,7 @@
-"""Whether `adaptive` sticks: its gap after long runs of `shift-suite`, beside others."""
+"""Whether `adaptive` sticks: its gap after long runs of `shift-suite`, beside others.
+
+In a copy of the suite's results folder, the stored runs go on from where they ended.
+"""
 
 import re
 from pathlib import Path
@@ -9,6 +12,7 @@ import typer
 from shift_ratios import NO_SOURCE
 
 import jaxrl_transfer as jt
+from jaxrl_transfer.core.runtime import cache_compiled_programs
 from jaxrl_transfer.sweep import document
 
 SMALL = "(?!large|taxi).*"
@@ -19,6 +23,7 @@ def main(
     cases: Annotated[str, typer.Option(help="A regular expression for the cases' names.")] = SMALL,
     episodes: Annotated[int, typer.Option(min=1)] = 2000,
 ) -> None:
+    cache_compiled_programs()
     config = document.read(document.PRESETS["shift-suite"])
     config["cases"] = {name: x for name, x in config["cases"].items() if re.fullmatch(cases, name)}
     del config["learners"]["pooled"]

@@ -375,7 +375,7 @@ def test_a_stored_run_becomes_an_agent(tmp_path):
 
 
 def test_storage_that_grows_drops_no_sample(tmp_path):
-    task = {"name": "hard-mdp", "states": 400, "horizon": 4}
+    task = {"name": "random-mdp", "states": 80, "actions": 2, "successors": 40, "horizon": 4}
     curves, _ = sweep(tmp_path, task=task, seeds=1, episodes=1200)
     [path] = run_files(tmp_path)
     arrays, header = storage.load(path)

@@ -101,7 +101,7 @@ def scan_stages(
     """
     pairs = dynamics.edges.pairs[1:]
     chex.assert_shape(tables, (..., *pairs))
-    staged = [jnp.reshape(table, (-1, *pairs)).mT for table in tables]
+    staged = [jnp.asarray(table).reshape(-1, *pairs).mT for table in tables]
     staged = lanes.settled([lanes.stored(table.reshape(len(table), -1)) for table in staged])
     chex.assert_shape([*staged, dynamics.ended], ({1, horizon}, ...))
 
