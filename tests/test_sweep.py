@@ -375,12 +375,12 @@ def test_a_stored_run_becomes_an_agent(tmp_path):
 
 
 def test_storage_that_grows_drops_no_sample(tmp_path):
-    task = {"name": "random-mdp", "states": 80, "actions": 2, "successors": 40, "horizon": 4}
+    task = {"name": "random-mdp", "states": 80, "actions": 2, "successors": 80, "horizon": 8}
     curves, _ = sweep(tmp_path, task=task, seeds=1, episodes=1200)
     [path] = run_files(tmp_path)
     arrays, header = storage.load(path)
     assert header["capacity"] > jt.Spec(1, 1).capacity
-    assert arrays["state.state.model.moves"].sum() == 4800
+    assert arrays["state.state.model.moves"].sum() == 9600
     learner = jt.make_learner("reward-free", reachability=0)
     _, whole = jt.run(learner, jt.make_task(task.pop("name"), **task), episodes=1200, checkpoints=4)
     np.testing.assert_allclose(curves["regret"], whole["regret"], rtol=1e-6)
